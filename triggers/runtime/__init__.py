@@ -1,0 +1,1 @@
+"""Time, threads and tasks, as all three packages use them. Not public."""
