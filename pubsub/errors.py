@@ -1,0 +1,42 @@
+"""What can go wrong with storing and publishing."""
+
+from triggers.errors import ConfigurationError, WakeqError
+
+
+class QueueNotFound(ConfigurationError):
+    """The queue does not exist."""
+
+
+class BlobNotFound(WakeqError):
+    """The blob that holds a large item does not exist."""
+
+
+class StorageFull(WakeqError):
+    """The embedded store's disk is full. What was stored before is intact."""
+
+
+class LeaseLost(WakeqError):
+    """The message has been leased by someone else, or is gone."""
+
+
+class Unreadable(WakeqError):
+    """A message is in no format that wakeq reads."""
+
+
+class NewerFormat(WakeqError):
+    """A message was written by a later release of wakeq."""
+
+
+class PublishError(WakeqError):
+    """A publish did not complete. An item whose publish raised may still run."""
+
+    stored = 0
+    """This many items, counted from the first, are known to be stored."""
+
+
+class InvalidItem(PublishError, ValueError):
+    """An item is of the wrong type, past a limit, or would not reach its handler unchanged."""
+
+
+class NotAnnounced(PublishError):
+    """The items are stored and need no resend, but no trigger has got through yet."""

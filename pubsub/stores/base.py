@@ -1,0 +1,108 @@
+"""The seams between wakeq and storage. Every store keeps Azure's rules."""
+
+from collections.abc import AsyncIterator
+from typing import NamedTuple, Protocol
+
+MAX_MESSAGE_BYTES = 64 * 1024
+MAX_MESSAGES_PER_READ = 32
+MAX_VISIBILITY = 7 * 24 * 3600
+
+
+class Message(NamedTuple):
+    """A stored message, as one read saw it."""
+
+    id: str
+    text: str
+    receipt: str
+    """Proof of the lease; empty when peeked."""
+    reads: int
+    """How often it has been leased, this lease included. An update does not reset it."""
+    inserted: float
+    """Seconds since the epoch."""
+
+
+class QueueStore(Protocol):
+    """Named queues of text messages, for any number of tasks on one event loop.
+
+    Each call is one request and one attempt. It may raise `QueueNotFound`, `Throttled`,
+    `Unavailable`, `StorageFull` or `ConfigurationError`, and `ValueError` for an argument that
+    breaks Azure's rules.
+    """
+
+    async def create(self, queue: str) -> None:
+        """Create the queue unless it exists. `Unavailable` while a namesake is being deleted."""
+
+    async def drop(self, queue: str) -> None:
+        """Delete the queue and its messages."""
+
+    async def clear(self, queue: str) -> None:
+        """Delete every message, visible or not."""
+
+    async def put(self, queue: str, text: str, delay: int = 0) -> None:
+        """Durably store a message that never expires, invisible for `delay` seconds."""
+
+    async def lease(self, queue: str, limit: int, seconds: int) -> list[Message]:
+        """Take up to `limit` visible messages, and hide them for `seconds`."""
+
+    async def update(
+        self, queue: str, message_id: str, receipt: str, seconds: int, text: str | None = None
+    ) -> str:
+        """Hide a message for `seconds` from now, replacing its text if given.
+
+        Returns the new receipt. Raises `LeaseLost` for a stale receipt or a missing message.
+        """
+
+    async def delete(self, queue: str, message_id: str, receipt: str) -> None:
+        """Raises `LeaseLost` for a stale receipt or a missing message."""
+
+    async def count(self, queue: str) -> int:
+        """Messages, visible or not. May be too high; never too low."""
+
+    async def peek(self, queue: str, limit: int) -> list[Message]:
+        """See up to `limit` visible messages without changing them."""
+
+    async def close(self) -> None: ...
+
+
+class Blob(NamedTuple):
+    name: str
+    created: float
+    """Seconds since the epoch."""
+
+
+class BlobStore(Protocol):
+    """Named bytes, for items too big for a message. Names look like `<queue>/<32 hex digits>`.
+
+    Failures are those of `QueueStore`.
+    """
+
+    async def create(self) -> None:
+        """Make the place where blobs are kept, unless it exists."""
+
+    async def put(self, name: str, data: bytes) -> None:
+        """Store durably, replacing any namesake."""
+
+    async def get(self, name: str) -> bytes:
+        """Raises `BlobNotFound`."""
+
+    async def delete(self, name: str) -> None:
+        """A missing blob is no error."""
+
+    def scan(self, queue: str) -> AsyncIterator[Blob]:
+        """Every blob whose name starts with `<queue>/`."""
+
+    async def close(self) -> None: ...
+
+
+class Storage(Protocol):
+    """Where the stores are. Holds no connection, so it can cross a fork or an event loop."""
+
+    @property
+    def account(self) -> str:
+        """The name by which triggers tell this storage from others."""
+
+    def connect(self, *, create: bool = True) -> tuple[QueueStore, BlobStore]:
+        """Make stores, on the running loop, that do no I/O until they are used.
+
+        With `create`, the blob store makes its own place on first need.
+        """
