@@ -2,6 +2,7 @@
 
 import os
 import threading
+from _thread import LockType
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +11,14 @@ from typing import ParamSpec, TypeVar
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_serving = threading.local()
+
+
+def report_uncaught(error: BaseException) -> None:
+    """Report `error` as if it had ended this thread, which lives on."""
+    details = (type(error), error, error.__traceback__, threading.current_thread())
+    threading.excepthook(threading.ExceptHookArgs(details))
+
 
 class ThreadPool(ThreadPoolExecutor):
     """Starts daemon threads on demand; each ends after `linger` seconds without work.
@@ -17,27 +26,36 @@ class ThreadPool(ThreadPoolExecutor):
     It shares nothing with its base class, which asyncio demands of a default executor.
     """
 
+    # While work waits, either every thread is busy or one is `_waking`. A thread that takes work
+    # and leaves more behind wakes the next, so a burst costs its producer one wake-up and no lock.
+    # That is safe because each side writes before it reads: a producer adds work and then reads
+    # `_waking` and `_busy`; a thread lowers those and then looks for work.
+
     def __init__(self, max_threads: int = 10_000, *, linger: float = 1.0, name: str = "wakeq"):
+        if max_threads < 1:
+            raise ValueError(f"max_threads must be at least 1, not {max_threads}")
         self._max_threads, self._linger, self._name = max_threads, linger, name
         self._reset()
 
     def _reset(self) -> None:
-        self._pid = os.getpid()
         self._work: deque[Callable[[], object]] = deque()
-        self._arrived = threading.Condition(threading.Lock())
-        self._alive = self._idle = 0
+        self._lock = threading.Lock()
+        self._parked: dict[LockType, None] = {}  # Woken newest first, so spare ones expire.
+        self._busy = 0
+        self._waking = False
+        self._pid = os.getpid()
 
     def execute(self, work: Callable[[], object]) -> None:
-        """Run `work`, which must not raise, on some thread."""
+        """Run `work` on some thread. What it raises goes to `threading.excepthook`."""
         if self._pid != os.getpid():
             self._reset()
-        with self._arrived:
-            self._work.append(work)
-            if len(self._work) <= self._idle:
-                self._arrived.notify()
-            elif self._alive < self._max_threads:
-                threading.Thread(target=self._serve, name=self._name, daemon=True).start()
-                self._alive += 1
+        self._work.append(work)
+        if not self._waking and self._busy < self._max_threads:
+            try:
+                self._wake_one()
+            except RuntimeError:
+                self._work.remove(work)
+                raise
 
     def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         future: Future[R] = Future()
@@ -55,16 +73,63 @@ class ThreadPool(ThreadPoolExecutor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Nothing to do: idle threads end by themselves."""
 
+    def owns_current_thread(self) -> bool:
+        return getattr(_serving, "pool", None) is self
+
+    def _wake_one(self) -> None:
+        with self._lock:
+            if self._waking or self._busy >= self._max_threads or not self._work:
+                return
+            self._waking = True
+            self._busy += 1
+            if self._parked:
+                self._parked.popitem()[0].release()
+                return
+        try:
+            threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+        except RuntimeError:
+            with self._lock:
+                self._waking = False
+                self._busy -= 1
+                if not self._busy:  # Otherwise a thread that exists will get to the work.
+                    raise
+
     def _serve(self) -> None:
+        _serving.pool = self
+        gate = threading.Lock()
+        gate.acquire()
+        self._waking = False
         while True:
-            with self._arrived:
-                if not self._work:
-                    self._idle += 1
-                    self._arrived.wait_for(lambda: self._work, self._linger)
-                    self._idle -= 1
-                if not self._work:
-                    self._alive -= 1
-                    return
-                work = self._work.popleft()
-            work()
-            del work
+            self._run_all()
+            if not self._wait_for_work(gate):
+                return
+
+    def _run_all(self) -> None:
+        waiting = self._work
+        while waiting:
+            try:
+                work = waiting.popleft()
+            except IndexError:
+                return
+            if waiting and not self._waking and self._busy < self._max_threads:
+                self._wake_one()
+            try:
+                work()
+            except BaseException as error:
+                report_uncaught(error)
+
+    def _wait_for_work(self, gate: LockType) -> bool:
+        with self._lock:
+            self._busy -= 1
+            if self._work:
+                self._busy += 1
+                return True
+            self._parked[gate] = None
+        if not gate.acquire(timeout=self._linger):
+            with self._lock:
+                if gate in self._parked:
+                    del self._parked[gate]
+                    return False
+            gate.acquire()  # Woken just as the time ran out.
+        self._waking = False
+        return True

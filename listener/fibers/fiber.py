@@ -1,0 +1,346 @@
+"""What every fiber shares: the queue, batches, pausing, timers and closing."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future
+from itertools import repeat
+from threading import Lock, get_ident
+from typing import Any, Self
+
+from listener.fibers.actions import Action, as_action, run_action
+from listener.fibers.clocks import Clock, nanoseconds, shared_clock
+from listener.fibers.errors import FiberClosed, FiberFull
+from listener.fibers.executors import FAIL_SAFE, Executor
+from triggers.runtime.clock import Duration, seconds
+
+Task = Callable[..., object]
+Dispatcher = Callable[[Callable[[], None]], object]
+
+LONGEST_BATCH = 1024
+
+
+class Fiber:
+    """A queue of tasks that run one at a time, in order. Any thread may call any method."""
+
+    # Whoever sets `_active` must `_wake` the fiber, and it stays set until a batch ends with
+    # nothing left to run. So there is at most one reader, and it takes tasks without the lock.
+    # Neither a task nor the dispatcher is ever called under the lock.
+
+    # Rarely changed, so kept on the class: a fiber is cheap to make.
+    _executor: Executor = FAIL_SAFE
+    _max_queued: int | None = None
+    _timers: "set[Timer] | None" = None
+    _pause_alarm: int | None = None
+    _drained: Future[bool] | None = None
+
+    def __init__(
+        self, dispatch: Dispatcher, executor: Executor | None, max_queued: int | None
+    ) -> None:
+        self._dispatch = dispatch
+        self._lock = Lock()
+        self._tasks: deque[Any] = deque()  # Each is `(fn, args)` or an `Action`.
+        self._active = self._paused = self._closed = self._may_refuse = False
+        self._batches = 0
+        if executor is not None:
+            if not isinstance(executor, Executor):
+                raise TypeError(f"executor must be a listener.fibers.Executor, not {executor!r}")
+            self._executor = executor
+        if max_queued is not None:
+            if type(max_queued) is not int or max_queued < 1:
+                raise ValueError(f"max_queued must be a whole number above 0, not {max_queued!r}")
+            self._max_queued, self._may_refuse = max_queued, True
+
+    @property
+    def queued(self) -> int:
+        """How many tasks wait, not counting the one that is running."""
+        return len(self._tasks)
+
+    @property
+    def paused(self) -> bool:
+        return self._paused
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    def enqueue(self, fn: Task | Action, /, *args: Any) -> None:
+        """Run `fn(*args)` after everything queued. Raises `FiberClosed` or `FiberFull`."""
+        task = (fn, args) if callable(fn) else as_action(fn, args)
+        with self._lock:
+            if self._may_refuse:
+                self._check_open()
+                if self._max_queued is not None and len(self._tasks) >= self._max_queued:
+                    raise FiberFull(f"the fiber is full: max_queued is {self._max_queued}")
+            self._tasks.append(task)
+            if self._active or self._paused:
+                return
+            self._active = True
+        self._wake(self._run, task)
+
+    def schedule(
+        self, delay: Duration, fn: Task, /, *args: Any, every: Duration | None = None
+    ) -> "Timer":
+        """Enqueue `fn(*args)` after `delay`, and from then on at intervals of `every`."""
+        wait = nanoseconds(delay, "delay")
+        interval = None if every is None else nanoseconds(every, "every", least=1e-6)
+        if not callable(fn):
+            raise TypeError(f"schedule takes a delay and then a callable, not {type(fn).__name__}")
+        with self._lock:
+            self._check_open()
+            timer = Timer(self, fn, args, self._clock().now() + wait, interval)
+            if self._timers is None:
+                self._timers = set()
+            self._timers.add(timer)
+        return timer
+
+    def pause(self, timeout: Duration | None = None) -> None:
+        """Start no more tasks until `resume`, `close` or the timeout. Pauses do not nest."""
+        wait = None if timeout is None else nanoseconds(timeout, "timeout")
+        with self._lock:
+            if self._closed:
+                return
+            if self._pause_alarm is not None:
+                self._cancel_pause_alarm()
+            if wait is not None:
+                clock = self._clock()
+                self._pause_alarm = clock.set_alarm(clock.now() + wait, self._time_out)
+            self._paused = True
+
+    def resume(self, first: Task | Action | None = None, /, *args: Any) -> None:
+        """End the pause, if there is one, and run `first(*args)` before everything queued."""
+        task = None
+        with self._lock:
+            if first is not None:
+                task = (first, args) if callable(first) else as_action(first, args)
+                self._check_open()
+                self._tasks.appendleft(task)
+            wake = self._unpause()
+        if wake:
+            self._wake(self._run, task)
+
+    def close(self, timeout: Duration | None = None) -> bool:
+        """Refuse new tasks, cancel timers, end any pause, and wait for what is queued to run.
+
+        Returns whether it all has. With no timeout, it does not wait where that could deadlock.
+        """
+        patience = None if timeout is None else seconds(timeout, "timeout")
+        drained = self._begin_closing()
+        try:
+            return drained.result(0 if patience is None and not self._may_block() else patience)
+        except TimeoutError:
+            return False
+
+    async def aclose(self) -> bool:
+        """`close` for coroutines other than the fiber's own tasks, which would wait forever."""
+        return await asyncio.wrap_future(self._begin_closing())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    def _clock(self) -> Clock:
+        return shared_clock()
+
+    def _may_block(self) -> bool:
+        """Whether the tasks are sure to run while this thread waits for them."""
+        return False
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise FiberClosed("the fiber is closed and takes no more tasks")
+
+    def _cancel_pause_alarm(self) -> None:
+        assert self._pause_alarm is not None
+        self._clock().cancel(self._pause_alarm)
+        self._pause_alarm = None
+
+    def _unpause(self) -> bool:
+        """Under the lock. Returns whether the caller must now `_wake` the fiber."""
+        if self._pause_alarm is not None:
+            self._cancel_pause_alarm()
+        self._paused = False
+        if self._active or not self._tasks:
+            return False
+        self._active = True
+        return True
+
+    def _time_out(self, alarm: int) -> None:
+        with self._lock:
+            wake = alarm == self._pause_alarm and self._unpause()
+        if wake:
+            self._wake(self._run)
+
+    def _begin_closing(self) -> Future[bool]:
+        with self._lock:
+            self._closed = self._may_refuse = True
+            for timer in list(self._timers or ()):
+                timer._stop()
+            wake = self._unpause()
+            if (drained := self._drained) is None:
+                drained = Future()
+                drained.set_running_or_notify_cancel()  # One waiter cannot cancel it for all.
+                if self._active:
+                    self._drained = drained
+                else:
+                    drained.set_result(True)
+        if wake:
+            self._wake(self._run)
+        return drained
+
+    def _wake(self, run: Callable[[], None], new_task: object = None) -> None:
+        batches = self._batches
+        try:
+            self._dispatch(run)
+        except Exception:
+            # The dispatcher refused, unless it ran a batch inline and this came from a task.
+            if batches == self._batches:
+                with self._lock:
+                    self._tasks = deque(task for task in self._tasks if task is not new_task)
+                self._end_batch(stalled=True)
+            raise
+
+    def _run(self) -> None:
+        """Run one batch, and go to the back of the dispatcher's line if there is more."""
+        errors: tuple[BaseException, ...] = ()
+        while True:
+            self._batches += 1
+            executor = self._executor
+            try:
+                if executor is not FAIL_SAFE:
+                    executor.before_batch()
+                turns = self._turns()
+                while (coroutine := self._run_tasks(turns)) is not None:
+                    executor.task_failed(_cannot_await(coroutine))
+            except BaseException as error:
+                errors += (error,)
+            try:
+                if executor is not FAIL_SAFE:
+                    executor.after_batch()
+            except BaseException as error:
+                errors += (error,)
+            if not (self._end_batch() and self._yield_turn()):
+                break
+        if errors:
+            raise errors[0] if len(errors) == 1 else BaseExceptionGroup("tasks failed", errors)
+
+    def _turns(self) -> Iterator[None]:
+        waiting = len(self._tasks)
+        return repeat(None, waiting if waiting < LONGEST_BATCH else LONGEST_BATCH)
+
+    def _run_tasks(self, turns: Iterator[None]) -> Coroutine[Any, Any, object] | None:
+        """Run a task for each turn, stopping early at a pause or to hand over a coroutine."""
+        tasks = self._tasks
+        for _ in turns:
+            if self._paused:
+                break
+            task = tasks.popleft()
+            try:
+                if type(task) is tuple:
+                    fn, args = task
+                    result = fn(*args)
+                    if result is not None and isinstance(result, Coroutine):
+                        return result
+                else:
+                    run_action(task)
+            except (Exception, asyncio.CancelledError) as error:
+                self._executor.task_failed(error)
+        return None
+
+    def _end_batch(self, stalled: bool = False) -> bool:
+        """Return whether another batch is due. A stalled fiber waits for its next wake-up."""
+        with self._lock:
+            if self._tasks and not self._paused and not stalled:
+                return True
+            self._active = False
+            if not self._closed:
+                return False
+            drained, self._drained = self._drained, None
+        if drained is not None:
+            drained.set_result(not self._tasks)
+        return False
+
+    def _yield_turn(self) -> bool:
+        """Dispatch the next batch. If that is inline, return True: loop, and do not recurse."""
+        dispatching: int | None = get_ident()
+        inline = False
+
+        def run() -> None:
+            nonlocal inline
+            if dispatching == get_ident():
+                inline = True
+            else:
+                self._run()
+
+        self._wake(run)
+        dispatching = None
+        return inline
+
+
+def _cannot_await(coroutine: Coroutine[Any, Any, object]) -> TypeError:
+    with contextlib.suppress(RuntimeError):
+        coroutine.close()
+    name = getattr(coroutine, "__qualname__", "a task")
+    return TypeError(f"{name} did not run: only a LoopFiber on an asyncio loop awaits coroutines")
+
+
+class Timer:
+    """The handle of a scheduled task."""
+
+    # Guarded by its fiber's lock. A live timer has either an alarm set or one tick queued, never
+    # both: the next alarm is set only when a tick starts, so ticks cannot pile up.
+
+    __slots__ = ("_alarm", "_call", "_due", "_fiber", "_interval")
+
+    def __init__(
+        self, fiber: Fiber, fn: Task, args: tuple[Any, ...], due: int, interval: int | None
+    ) -> None:
+        self._fiber, self._due, self._interval = fiber, due, interval
+        self._call: tuple[Task, tuple[Any, ...]] | None = (fn, args)
+        self._alarm = fiber._clock().set_alarm(due, self._ring)
+
+    def cancel(self) -> bool:
+        """Start the task no more, even if it is already queued. False if it was too late."""
+        with self._fiber._lock:
+            return self._stop() is not None
+
+    def _stop(self) -> object:
+        call, self._call = self._call, None
+        if call is not None and self._fiber._timers is not None:
+            self._fiber._timers.discard(self)
+            self._fiber._clock().cancel(self._alarm)
+        return call
+
+    def _ring(self, alarm: int) -> None:
+        fiber = self._fiber
+        with fiber._lock:
+            if self._call is None:
+                return
+            fiber._tasks.append((self._tick, ()))
+            if fiber._active or fiber._paused:
+                return
+            fiber._active = True
+        fiber._wake(fiber._run)
+
+    def _tick(self) -> object:
+        with self._fiber._lock:
+            if self._call is None:
+                return None
+            fn, args = self._call
+            if self._interval is None:
+                self._stop()
+            else:
+                clock = self._fiber._clock()
+                missed = (clock.now() - self._due) // self._interval
+                self._due += (missed + 1) * self._interval
+                self._alarm = clock.set_alarm(self._due, self._ring)
+        return fn(*args)
