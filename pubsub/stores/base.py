@@ -38,8 +38,8 @@ class QueueStore(Protocol):
     async def clear(self, queue: str) -> None:
         """Delete every message, visible or not."""
 
-    async def put(self, queue: str, text: str, delay: int = 0) -> None:
-        """Durably store a message that never expires, invisible for `delay` seconds."""
+    async def put(self, queue: str, text: str, delay: int = 0) -> str:
+        """Durably store a message that never expires, hidden for `delay` seconds. Gives its id."""
 
     async def lease(self, queue: str, limit: int, seconds: int) -> list[Message]:
         """Take up to `limit` visible messages, and hide them for `seconds`."""

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections.abc import Callable
 from datetime import timedelta
 
 Duration = float | timedelta
@@ -25,4 +26,9 @@ def monotonic() -> float:
 
 def wall_time() -> float:
     """Seconds since the epoch. Unlike `monotonic`, it runs on while a machine is suspended."""
-    return getattr(asyncio.get_running_loop(), "wall_time", time.time)()
+    return wall_clock()()
+
+
+def wall_clock() -> Callable[[], float]:
+    """The running loop's `wall_time`, for use on any thread."""
+    return getattr(asyncio.get_running_loop(), "wall_time", time.time)

@@ -1,0 +1,196 @@
+"""Looks into queues and repairs them: depth, peeking, purging, dead letters and orphans."""
+
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from typing import Any, Unpack
+
+from pubsub import wire
+from pubsub.client import AsyncClient, BlockingClient, blocking
+from pubsub.dead_letters import DeadLetter, Walk, letters_in, load_blob, read_leniently
+from pubsub.packing import Parcel
+from pubsub.queue import Queue
+from pubsub.settings import Options
+from pubsub.stored_queue import POISON, StoredQueue, all_of
+from pubsub.stores.base import MAX_MESSAGES_PER_READ, Message
+from pubsub.wire import Pack
+from triggers.errors import WakeqError
+from triggers.runtime.clock import Duration, seconds, wall_time
+
+
+@dataclass(frozen=True, slots=True)
+class Depth:
+    """What a queue holds, delayed and leased work included."""
+
+    messages: int
+    items: int
+    """An estimate, from the packs that are visible."""
+    dead_letters: int
+    shards: int
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    """An item in a queue."""
+
+    id: str
+    attempts: int
+    enqueued_at: datetime
+    body: bytes = field(repr=False)
+    """Empty if it is in a blob."""
+    blob: str | None = None
+
+
+class AsyncAdmin(AsyncClient):
+    """Takes the same settings as a publisher. Only `redrive` creates a queue or uses the bus."""
+
+    async def depth(self, queue: Queue[Any]) -> Depth:
+        stored = self._existing(queue)
+        counts = await stored.count_all(1, search=True)
+        sample = await self._sample(stored, counts, 8)
+        per_message = sum(map(len, sample)) / len(sample) if sample else 1
+        messages = sum(counts)
+        return Depth(
+            messages, round(messages * per_message), await stored.count(POISON), len(counts)
+        )
+
+    async def peek(self, queue: Queue[Any], limit: int = 32) -> list[Waiting]:
+        """Items that are ready to run, from each shard's first 32 messages. Changes nothing."""
+        stored = self._existing(queue)
+        counts = await stored.count_all(1, search=True)
+        waiting = [
+            Waiting(id, pack.attempts, datetime.fromtimestamp(pack.enqueued, UTC), body, pack.blob)
+            for pack in await self._sample(stored, counts, max(1, limit))
+            for id, body in zip(pack.ids, pack.bodies or [b""], strict=True)
+        ]
+        return waiting[:limit]
+
+    async def purge(self, queue: Queue[Any]) -> int:
+        """Delete every message but the dead letters. Returns about how many there were."""
+        stored = self._existing(queue)
+        counts = await stored.count_all(1, search=True)
+        await all_of([stored.clear(shard) for shard in range(len(counts))])
+        return sum(counts)
+
+    async def dead_letters(
+        self, queue: Queue[Any], ids: Collection[str] | None = None, *, limit: int | None = None
+    ) -> list[DeadLetter]:
+        """All dead letters, or those with these ids, in which case large bodies are loaded too."""
+        stored, wanted = self._existing(queue), _id_set(ids)
+        letters: list[DeadLetter] = []
+        for message in await self._dead_messages(stored, limit if wanted is None else None):
+            pack = read_leniently(message)
+            if wanted is not None:
+                if wanted.isdisjoint(pack.ids):
+                    continue
+                await load_blob(stored, pack)
+            letters += letters_in(queue.name, pack)
+        return letters[:limit]
+
+    async def redrive(self, queue: Queue[Any], ids: Collection[str] | None = None) -> int:
+        """Queue dead letters again, with the same ids and fresh attempts. Returns how many."""
+        outbox = self._connection().outbox(queue)
+
+        async def requeue(message: Message, pack: Pack, walk: Walk) -> None:
+            if pack.death:
+                fresh = replace(pack, attempts=0, crashes=0, death=None)
+                stored = await outbox.store(fresh)
+            else:
+                stored, _ = await outbox.put(Parcel(pack, message.text))
+            await outbox.announcer.covered(stored)
+            await walk.remove(message)
+
+        return await self._for_each_dead(queue, ids, requeue)
+
+    async def purge_dead(self, queue: Queue[Any], ids: Collection[str] | None = None) -> int:
+        """Delete dead letters, and their blobs. Returns how many."""
+
+        async def delete(message: Message, pack: Pack, walk: Walk) -> None:
+            await walk.remove(message)
+            if pack.blob:
+                await self._existing(queue).delete_blob(pack.blob)
+
+        return await self._for_each_dead(queue, ids, delete)
+
+    async def clear_orphans(self, queue: Queue[Any], older_than: Duration = 3600) -> int:
+        """Delete blobs that no message names, as a crash or a purge leaves them. Returns how many.
+
+        Hidden messages cannot be searched, so the queue must be empty. Younger blobs are spared
+        because their messages may be on the way.
+        """
+        stored = self._existing(queue)
+        cutoff = wall_time() - seconds(older_than, "older_than")
+        old = [blob.name async for blob in stored.blobs.scan(queue.name) if blob.created <= cutoff]
+        if not old:
+            return 0
+        before = await stored.count_all(1, search=True)
+        dead = await self._dead_messages(stored, None)
+        after = await stored.count_all(1, search=True)
+        if any(before + after) or await stored.count(POISON) != len(dead):
+            raise WakeqError(f"Queue {queue.name!r} is in use; clear orphans when it is empty")
+        if not all(wire.is_bare(message) or read_leniently(message).death for message in dead):
+            raise WakeqError(f"Queue {queue.name!r} has dead letters that this wakeq cannot read")
+        named = {read_leniently(message).blob for message in dead}
+        orphans = [name for name in old if name not in named]
+        for name in orphans:
+            await stored.delete_blob(name)
+        return len(orphans)
+
+    def _existing(self, queue: Queue[Any]) -> StoredQueue:
+        return self._connection().stored(queue, only_existing=True)
+
+    async def _sample(self, stored: StoredQueue, counts: list[int], limit: int) -> list[Pack]:
+        limit = min(limit, MAX_MESSAGES_PER_READ)
+        pages = await all_of([stored.peek(shard, limit) for shard, n in enumerate(counts) if n])
+        return [read_leniently(message) for page in pages for message in page]
+
+    async def _dead_messages(self, stored: StoredQueue, limit: int | None) -> list[Message]:
+        messages = await stored.peek(POISON, MAX_MESSAGES_PER_READ)
+        if len(messages) < MAX_MESSAGES_PER_READ or (limit is not None and limit <= len(messages)):
+            return messages
+        messages = []
+        async with Walk(stored) as walk:
+            async for page in walk.pages():
+                messages += page
+                if limit is not None and len(messages) >= limit:
+                    break
+        return messages
+
+    async def _for_each_dead(
+        self,
+        queue: Queue[Any],
+        ids: Collection[str] | None,
+        act: Callable[[Message, Pack, Walk], Awaitable[None]],
+    ) -> int:
+        wanted, total = _id_set(ids), 0
+        async with Walk(self._existing(queue)) as walk:
+            async for page in walk.pages():
+                chosen = [
+                    (message, pack)
+                    for message, pack in zip(page, map(read_leniently, page), strict=True)
+                    if wanted is None or not wanted.isdisjoint(pack.ids)
+                ]
+                await all_of([act(message, pack, walk) for message, pack in chosen])
+                total += sum(len(pack) for _, pack in chosen)
+        return total
+
+
+def _id_set(ids: Collection[str] | None) -> set[str] | None:
+    if isinstance(ids, str):
+        return {ids}
+    return None if ids is None else set(ids)
+
+
+class Admin(BlockingClient[AsyncAdmin]):
+    """`AsyncAdmin`, blocking."""
+
+    def __init__(self, **options: Unpack[Options]) -> None:
+        super().__init__(AsyncAdmin(**options))
+
+    depth = blocking(AsyncAdmin.depth)
+    peek = blocking(AsyncAdmin.peek)
+    purge = blocking(AsyncAdmin.purge)
+    dead_letters = blocking(AsyncAdmin.dead_letters)
+    redrive = blocking(AsyncAdmin.redrive)
+    purge_dead = blocking(AsyncAdmin.purge_dead)
+    clear_orphans = blocking(AsyncAdmin.clear_orphans)

@@ -1,0 +1,70 @@
+"""One event loop's connections to storage and the bus, and all that is under way on them."""
+
+import logging
+from typing import Any
+
+from pubsub.announcer import PATIENCE, Announcer
+from pubsub.outbox import Outbox
+from pubsub.queue import Queue
+from pubsub.settings import Settings
+from pubsub.stored_queue import OnMissing, StoredQueue
+from triggers.channel import Channel
+from triggers.runtime.clock import monotonic
+from triggers.runtime.tasks import Tasks
+
+log = logging.getLogger("wakeq.publisher")
+
+
+class Connection:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.store, self.blobs = settings.storage.connect(create=settings.create)
+        self.channel = Channel(settings.bus.connect()) if settings.bus else None
+        self.puts = Tasks()
+        self._rings = Tasks()
+        self._opening = Tasks()
+        self._outboxes: dict[tuple[str, int, str, int], Outbox] = {}
+        self._tidy_at = 64
+
+    def open_early(self) -> None:
+        """Start to open the bus link, so that the first trigger does not wait for it."""
+        if self.channel:
+            self._opening.spawn(self.channel.open())
+
+    def stored(self, queue: Queue[Any], *, only_existing: bool = False) -> StoredQueue:
+        """With `only_existing`, a missing queue is not created, and reads as empty."""
+        missing: OnMissing = "create" if self.settings.create else "raise"
+        return StoredQueue(queue, self.store, self.blobs, "empty" if only_existing else missing)
+
+    def outbox(self, queue: Queue[Any], delay: int = 0) -> Outbox:
+        key = queue.name, queue.shards, queue.format, delay
+        if key not in self._outboxes:
+            self._tidy()
+            account = self.settings.storage.account
+            announcer = Announcer(self.channel, self._rings, account, queue, delay)
+            self._outboxes[key] = Outbox(self.stored(queue), announcer, self.puts, delay)
+        return self._outboxes[key]
+
+    def _tidy(self) -> None:
+        """Each distinct delay has an outbox. One that is dropped while in use still works."""
+        if len(self._outboxes) >= self._tidy_at:
+            now = monotonic()
+            self._outboxes = {
+                key: outbox
+                for key, outbox in self._outboxes.items()
+                if self.channel and not outbox.announcer.cover.is_spent(now)
+            }
+            self._tidy_at = 64 + 2 * len(self._outboxes)
+
+    async def close(self) -> None:
+        await self._opening.cancel()
+        await self.puts.join(PATIENCE)
+        await self.puts.cancel()
+        await self._rings.join(PATIENCE)
+        if self._rings:
+            log.error("Closing with stored items that no trigger announced; run `wakeq notify`")
+        await self._rings.cancel()
+        if self.channel:
+            await self.channel.bus.close()
+        await self.store.close()
+        await self.blobs.close()

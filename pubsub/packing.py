@@ -1,0 +1,110 @@
+"""Fills messages with as many items as fit."""
+
+import math
+import os
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
+
+from pubsub import wire
+from pubsub.errors import InvalidItem
+from pubsub.queue import Queue
+from pubsub.stores.base import MAX_MESSAGE_BYTES
+from pubsub.wire import MAX_PACK_ITEMS, MAX_UNPACKED_BYTES, ROOM_FOR_NOTES, Pack
+from triggers.runtime.text import describe
+
+T = TypeVar("T")
+
+MAX_ID_LENGTH = 256
+_LONGEST_TEXT = MAX_MESSAGE_BYTES - ROOM_FOR_NOTES
+_FULLEST = MAX_UNPACKED_BYTES * 3 // 4
+
+
+class Parcel(NamedTuple):
+    """A pack that is ready to store. With no text, its one item must go to a blob first."""
+
+    pack: Pack
+    text: str | None
+
+
+def new_id() -> str:
+    return os.urandom(12).hex()
+
+
+def own_id(queue: Queue[T], item: T) -> str | None:
+    """The id that the queue's `id=` gives this item."""
+    if queue.id is None:
+        return None
+    try:
+        key = queue.id(item)
+        text = "" if key is None else str(key)
+        text.encode()
+    except Exception as error:
+        raise InvalidItem(f"the queue's id= failed on it: {describe(error)}") from error
+    if not 0 < len(text) <= MAX_ID_LENGTH:
+        raise InvalidItem(f"the queue's id= must give 1 to {MAX_ID_LENGTH} characters")
+    return text
+
+
+def fit(pack: Pack, format: str = "wakeq") -> list[Parcel]:
+    """Divide a pack until each part fits a message."""
+    if format != "wakeq" and not pack.blob:
+        singles = pack.pieces(range(len(pack)), 1)
+        return [Parcel(one, wire.encode_bare(one.bodies[0], format)) for one in singles]
+    text = wire.encode(pack)
+    if text and len(text) <= _LONGEST_TEXT:
+        return [Parcel(pack, text)]
+    if len(pack) == 1:
+        return [Parcel(pack, None)]
+    parts = math.ceil(len(text) * 1.03 / _LONGEST_TEXT) if text else 2
+    pieces = pack.pieces(range(len(pack)), min(MAX_PACK_ITEMS, math.ceil(len(pack) / parts)))
+    return [parcel for piece in pieces for parcel in fit(piece)]
+
+
+class Packer(Generic[T]):
+    """Packs a stream of items, learning how well they compress so that messages come out full."""
+
+    def __init__(
+        self,
+        queue: Queue[T],
+        *,
+        packed: bool,
+        delay: int,
+        clock: Callable[[], float],
+        trace: str | None,
+    ) -> None:
+        self._queue, self._encode = queue, queue.codec.encode
+        self._most_items = MAX_PACK_ITEMS if packed and queue.format == "wakeq" else 1
+        self._delay, self._clock, self._trace = delay, clock, trace
+        self._id_prefix = new_id()
+        self._budget = _FULLEST
+        self._bodies: list[bytes] = []
+        self._own_ids: list[str] = []
+        self._bytes = 0
+        self._count = 0
+
+    def add(self, item: T) -> list[Parcel]:
+        """Take an item, and give the parcels that it completes. A refused item changes nothing."""
+        body = self._encode(item)
+        if self._queue.id is not None:
+            self._own_ids.append(own_id(self._queue, item) or "")
+        self._bodies.append(body)
+        self._bytes += len(body)
+        # Stop when another item of this size would not fit.
+        if len(self._bodies) >= self._most_items or self._bytes + len(body) > self._budget:
+            return self.flush()
+        return []
+
+    def flush(self) -> list[Parcel]:
+        bodies, ids, size = self._bodies, self._own_ids, self._bytes
+        if not bodies:
+            return []
+        self._bodies, self._own_ids, self._bytes = [], [], 0
+        prefix, first = self._id_prefix, self._count
+        ids = ids or [f"{prefix}-{n}" for n in range(first, first + len(bodies))]
+        traces = [self._trace for _ in ids] if self._trace else None
+        parcels = fit(Pack(ids, self._clock(), bodies, traces, self._delay), self._queue.format)
+        self._count += len(bodies)
+        if all(parcel.text for parcel in parcels):
+            ratio = size / sum(len(parcel.text or "") for parcel in parcels)
+            self._budget = min(_FULLEST, int(0.96 * _LONGEST_TEXT * max(ratio, 0.7)))
+        return parcels

@@ -1,0 +1,97 @@
+"""Hands a bus's events to its observers, so that none can hold up the bus or another."""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel
+
+from triggers.events import CloudQueueWorkDetectedTriggerEvent, LinkDown, LinkUp, type_subject
+from triggers.observers import Feed, Observer, Subscription
+from triggers.runtime.pool import ThreadPool
+from triggers.runtime.tasks import TakesTasks, Tasks
+
+log = logging.getLogger("wakeq.bus")
+
+MAX_UNREAD_EVENTS = 10_000
+
+
+@dataclass
+class _Inbox:
+    types: tuple[type[BaseModel], ...]
+    unread: deque[BaseModel] = field(default_factory=deque)
+    overflowing: bool = False
+
+
+class Audience:
+    """The observers of one process's subscription. Each gets its events one at a time, in order."""
+
+    def __init__(self) -> None:
+        self._inboxes: dict[Feed, _Inbox] = {}  # Replaced, never changed: any thread may subscribe.
+        self._pool = ThreadPool(name="wakeq-observer")
+        self._readers = Tasks()
+        self.on_change: Callable[[], None] = lambda: None
+
+    def subscribe(
+        self,
+        observer: Observer[Any] | Callable[[Any], object],
+        *event_types: type[BaseModel],
+        fiber: TakesTasks | None = None,
+    ) -> Subscription:
+        """Observe events of these pydantic types; with none given, every queue's triggers."""
+        for event_type in event_types:
+            if not (isinstance(event_type, type) and issubclass(event_type, BaseModel)):
+                raise TypeError(f"an event type must be a pydantic model, not {event_type!r}")
+        feed = Feed(observer, fiber, self._remove)
+        inbox = _Inbox(event_types or (CloudQueueWorkDetectedTriggerEvent,))
+        self._inboxes = {**self._inboxes, feed: inbox}
+        self.on_change()
+        return feed
+
+    def _remove(self, feed: Feed) -> None:
+        self._inboxes = {other: box for other, box in self._inboxes.items() if other is not feed}
+
+    def types(self) -> list[type[BaseModel]]:
+        return list(dict.fromkeys(t for inbox in self._inboxes.values() for t in inbox.types))
+
+    def subjects(self) -> frozenset[str] | None:
+        """What the subscription must match for these observers; None for everything."""
+        types = self.types()
+        if CloudQueueWorkDetectedTriggerEvent in types:
+            return None
+        return frozenset(type_subject(t) for t in types if t not in (LinkUp, LinkDown))
+
+    def deliver(self, event: BaseModel) -> None:
+        for feed, inbox in self._inboxes.items():
+            if type(event) not in inbox.types:
+                continue
+            if len(inbox.unread) < MAX_UNREAD_EVENTS:
+                inbox.unread.append(event)
+                if len(inbox.unread) == 1:
+                    self._readers.spawn(self._read(feed, inbox))
+            elif not inbox.overflowing:
+                inbox.overflowing = True
+                log.warning("An observer is %d events behind; it misses some", MAX_UNREAD_EVENTS)
+
+    async def _read(self, feed: Feed, inbox: _Inbox) -> None:
+        while inbox.unread and not feed.disposed:
+            try:
+                await feed.next(self._pool, inbox.unread[0])
+            except Exception as error:
+                log.exception("An observer failed on a %s", type(inbox.unread[0]).__name__)
+                await feed.error(self._pool, error)
+            inbox.unread.popleft()
+        inbox.overflowing = False
+
+    async def finish(self, error: BaseException | None = None, patience: float = 5) -> None:
+        """Let observers catch up, then tell them that no more is coming."""
+        await self._readers.join(patience)
+        await self._readers.cancel(patience)
+        for feed, inbox in self._inboxes.items():
+            inbox.unread.clear()
+            last_word = feed.error(self._pool, error) if error else feed.completed(self._pool)
+            self._readers.spawn(last_word)
+        await self._readers.join(patience)
+        await self._readers.cancel(patience)

@@ -1,0 +1,97 @@
+"""The events that travel on a bus, and the envelope that carries them."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+import orjson
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic_core import to_json
+
+from triggers.bus import MAX_EVENT_BYTES
+
+MAX_COVER = 10.0
+MAX_SHARDS = 64
+_MAX_DUE = 8 * 24 * 3600
+
+E = TypeVar("E", bound=BaseModel)
+
+
+class CloudQueueWorkDetectedTriggerEvent(BaseModel):
+    """Says that work has been stored in a queue."""
+
+    model_config = ConfigDict(frozen=True)
+
+    storage_account: str = Field(max_length=255)
+    queue_name: str = Field(max_length=63)
+    payload_size: int = Field(default=0, ge=0, lt=2**53)
+    """Items stored since the sender's last trigger, or expected soon."""
+    messages: int = Field(default=0, ge=0, lt=2**53)
+    """The messages that hold those items; 0 if unknown."""
+    cover: float = Field(default=0, ge=0, le=MAX_COVER)
+    """Keep looking for this many seconds: the sender may store more without ringing again."""
+    shards: int = Field(default=1, ge=1, le=MAX_SHARDS)
+    stored_on: tuple[Annotated[int, Field(ge=0, lt=MAX_SHARDS)], ...] = ()
+    """The shards that got the work; empty means any."""
+    due_in: float = Field(default=0, ge=0, le=_MAX_DUE)
+    """For delayed work: seconds until the first item is due."""
+    due_until: float = Field(default=0, ge=0, le=_MAX_DUE)
+    """For delayed work: seconds until the last covered item is due."""
+
+
+class LinkUp(BaseModel, frozen=True):
+    """This process's subscription is live. Events sent before now may have been missed."""
+
+
+class LinkDown(BaseModel, frozen=True):
+    """This process may miss events until the next `LinkUp`."""
+
+    reason: str
+
+
+class Envelope(BaseModel, frozen=True):
+    """What a bus message holds."""
+
+    version: Literal[1] = 1
+    sender: str
+    type: str
+    event: Any
+
+
+def event_in(envelope: Envelope, event_type: type[E]) -> E:
+    """Raises `ValueError` if the envelope's event is not a valid one of this type."""
+    # By way of JSON, so that strict models accept dates and decimals.
+    return event_type.model_validate_json(to_json(envelope.event), by_name=True)
+
+
+def seal(event: BaseModel, sender: str) -> bytes:
+    if not isinstance(event, BaseModel):
+        raise TypeError(f"an event must be a pydantic model, not {type(event).__name__}")
+    name = type(event).__name__
+    fields = orjson.Fragment(event.model_dump_json(round_trip=True))
+    body = orjson.dumps({"version": 1, "sender": sender, "type": name, "event": fields})
+    if len(body) > MAX_EVENT_BYTES:
+        raise ValueError(
+            f"this {name} is {len(body):,} bytes and an event may have {MAX_EVENT_BYTES:,}; "
+            "publish large data to a queue"
+        )
+    return body
+
+
+def unseal(body: bytes) -> Envelope:
+    """Raises `ValueError` for anything but an envelope."""
+    if len(body) > MAX_EVENT_BYTES:
+        raise ValueError(f"{len(body):,} bytes is past the limit of {MAX_EVENT_BYTES:,}")
+    return Envelope.model_validate_json(body)
+
+
+def queue_subject(account: str, queue: str) -> str:
+    return f"{account}/{queue}"
+
+
+def type_subject(event_type: type[BaseModel]) -> str:
+    return f"event:{event_type.__name__}"
+
+
+def subject_of(event: BaseModel) -> str:
+    if isinstance(event, CloudQueueWorkDetectedTriggerEvent):
+        return queue_subject(event.storage_account, event.queue_name)
+    return type_subject(type(event))
