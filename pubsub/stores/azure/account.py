@@ -1,0 +1,180 @@
+"""Reads a connection string or an account URL into an account, its endpoints and its secret."""
+
+import base64
+import re
+from dataclasses import dataclass, field
+from typing import Self
+from urllib.parse import SplitResult, parse_qs, urlsplit
+
+from pubsub.stores.base import BlobStore, QueueStore
+from triggers.errors import ConfigurationError
+from triggers.runtime.credentials import as_async
+
+EMULATOR_ACCOUNT = "devstoreaccount1"
+EMULATOR_KEY = (  # Published by Microsoft; the same for every emulator.
+    "Eby8vdM02xNOcqFlqUwJPLlmEtlCDXJ1OUzFT50uSRZ6IFsuFq2UVErCz4I6tq/K1SZFPTOtr/KBHBeksoGMGw=="
+)
+
+_EMULATOR_PORTS = {"blob": 10000, "queue": 10001}
+_SERVICE_LABEL = re.compile(r"(?<=\.)(queue|blob|table|file|dfs)(?=\.)")
+_PARTS = {
+    "accountkey",
+    "accountname",
+    "defaultendpointsprotocol",
+    "developmentstorageproxyuri",
+    "endpointsuffix",
+    "sharedaccesssignature",
+    "usedevelopmentstorage",
+} | {
+    f"{service}{role}endpoint"
+    for service in ("blob", "queue", "table", "file")
+    for role in ("", "secondary")
+}
+
+
+@dataclass(frozen=True)
+class AzureStorage:
+    """An account. Exactly one of `key`, `sas` and `credential` is set."""
+
+    account: str
+    queue_endpoint: str
+    blob_endpoint: str | None
+    key: str | None = field(default=None, repr=False)
+    sas: str | None = field(default=None, repr=False)
+    credential: object = field(default=None, repr=False)
+
+    @classmethod
+    def parse(cls, text: str, credential: object = None) -> Self:
+        """A key or a SAS in `text` wins over `credential`, which may be meant for the bus."""
+        text = _unquote(text)
+        if text.lower().startswith(("http://", "https://")):
+            parts = _parts_of_url(text)
+        else:
+            parts = _parts_of_connection_string(text)
+        queue_url, blob_url = _endpoints(parts)
+        account = parts.get("accountname", "").lower() or _account_in(queue_url)
+        queues, blobs = queue_url.geturl(), blob_url.geturl() if blob_url else None
+        if "accountkey" in parts:
+            return cls(account, queues, blobs, key=_checked_key(parts["accountkey"]))
+        if "sharedaccesssignature" in parts:
+            return cls(account, queues, blobs, sas=_checked_sas(parts["sharedaccesssignature"]))
+        if credential is None:
+            raise _mistake("has no AccountKey and no SAS, and no credential= was given")
+        as_async(credential)  # Refuses the wrong kind now, not at the first request.
+        if any(url.scheme != "https" for url in (queue_url, blob_url) if url):
+            raise _mistake("must use https, or the credential's tokens would travel in the clear")
+        return cls(account, queues, blobs, credential=credential)
+
+    def connect(self, *, create: bool = True) -> tuple[QueueStore, BlobStore]:
+        from pubsub.stores.azure.blobs import AzureBlobs
+        from pubsub.stores.azure.queues import AzureQueues
+
+        return AzureQueues(self), AzureBlobs(self, create)
+
+
+def _mistake(problem: str) -> ConfigurationError:
+    """`problem` never quotes the setting: any piece of a mistyped one may be the key."""
+    return ConfigurationError(
+        f"The storage setting (WAKEQ_STORAGE or storage=) {problem}. It should look like "
+        "AccountName=<name>;AccountKey=<key> or https://<name>.queue.core.windows.net; the portal "
+        "shows the connection string under the storage account's Access keys."
+    )
+
+
+def _unquote(text: str) -> str:
+    return text.strip(" \t\r\n;'\"")
+
+
+def _parts_of_url(text: str) -> dict[str, str]:
+    address, _, sas = text.partition("?")
+    url = _url(address, "URL")
+    parts = {"queueendpoint": (_sibling(url, "queue") or url).geturl()}
+    return parts | {"sharedaccesssignature": sas} if sas else parts
+
+
+def _parts_of_connection_string(text: str) -> dict[str, str]:
+    parts: dict[str, str] = {}
+    for position, part in enumerate(filter(str.strip, text.split(";")), 1):
+        name, equals, value = part.partition("=")
+        name = name.strip().lower()
+        if name in ("endpoint", "sharedaccesskeyname", "sharedaccesskey"):
+            raise _mistake("is a Service Bus connection string, which belongs in WAKEQ_BUS")
+        if not equals or name not in _PARTS:
+            raise _mistake(f"has a misspelt or unknown name in part {position}")
+        if name in parts:
+            raise _mistake(f"repeats an earlier name in part {position}")
+        parts[name] = _unquote(value)
+    if parts.get("usedevelopmentstorage", "").lower() == "true":
+        host = _url(parts.get("developmentstorageproxyuri", "http://127.0.0.1"), "proxy URI")
+        port = "" if host.port else f":{_EMULATOR_PORTS['queue']}"
+        endpoint = f"{host.scheme}://{host.netloc}{port}/{EMULATOR_ACCOUNT}"
+        return {"queueendpoint": endpoint, "accountkey": EMULATOR_KEY} | parts
+    return parts
+
+
+def _endpoints(parts: dict[str, str]) -> tuple[SplitResult, SplitResult | None]:
+    name = parts.get("accountname", "").lower()
+    if name and not re.fullmatch(r"[a-z0-9]{3,24}", name):
+        raise _mistake("has an AccountName that is not 3 to 24 letters and digits")
+    blobs = _url(parts["blobendpoint"], "BlobEndpoint") if "blobendpoint" in parts else None
+    if "queueendpoint" in parts:
+        queues = _url(parts["queueendpoint"], "QueueEndpoint")
+    elif blobs and (beside_blobs := _sibling(blobs, "queue")):
+        queues = beside_blobs
+    elif blobs and blobs.path:  # An emulator: its queues are certainly not in the cloud.
+        raise _mistake("has a BlobEndpoint but no QueueEndpoint")
+    elif name:
+        scheme = parts.get("defaultendpointsprotocol", "https")
+        suffix = parts.get("endpointsuffix", "core.windows.net").strip(".")
+        queues = _url(f"{scheme}://{name}.queue.{suffix}", "protocol or EndpointSuffix")
+    else:
+        raise _mistake("has no AccountName and no QueueEndpoint")
+    return queues, blobs or _sibling(queues, "blob")
+
+
+def _url(text: str, what: str) -> SplitResult:
+    try:
+        url = urlsplit(text.rstrip("/"))
+        valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        valid = False
+    if not valid or re.search(r"[\s@?#;=&]", text):
+        raise _mistake(f"has a malformed {what}")
+    url = url._replace(netloc=url.netloc.lower())
+    if url.path.count("/") > (0 if _names_its_service(url) else 1):
+        raise _mistake(f"has a {what} that goes on past the account; leave out the queue's name")
+    return url
+
+
+def _names_its_service(url: SplitResult) -> bool:
+    """`name.queue.suffix`, as against an emulator's `host/name`."""
+    return bool(_SERVICE_LABEL.search(url.netloc)) and url.path.lower() != f"/{EMULATOR_ACCOUNT}"
+
+
+def _sibling(url: SplitResult, service: str) -> SplitResult | None:
+    """The same account's endpoint for `service`, where that can be told."""
+    netloc = _SERVICE_LABEL.sub(service, url.netloc, 1) if _names_its_service(url) else url.netloc
+    if url.port in _EMULATOR_PORTS.values():
+        return url._replace(netloc=f"{netloc.rpartition(':')[0]}:{_EMULATOR_PORTS[service]}")
+    return url._replace(netloc=netloc) if _names_its_service(url) else None
+
+
+def _account_in(url: SplitResult) -> str:
+    host = url.hostname or ""
+    return host.partition(".")[0] if _names_its_service(url) else url.path[1:].lower() or host
+
+
+def _checked_key(key: str) -> str:
+    try:
+        if base64.b64decode(key, validate=True):
+            return key
+    except ValueError:
+        pass
+    raise _mistake("has an AccountKey that is not base64; it may have been cut short")
+
+
+def _checked_sas(sas: str) -> str:
+    sas = sas.removeprefix("?")
+    if "sig" not in parse_qs(sas) or re.search(r"[\s#]", sas):
+        raise _mistake("has a SAS that is malformed or lacks its signature; it may be cut short")
+    return sas

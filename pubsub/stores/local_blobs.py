@@ -1,0 +1,143 @@
+"""The embedded blob stores: files in a folder, and bytes in memory."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from pubsub.errors import BlobNotFound
+from pubsub.stores import disk, rules
+from pubsub.stores.base import Blob
+from triggers.errors import ConfigurationError
+from triggers.runtime.clock import wall_time
+from triggers.runtime.pool import ThreadPool
+
+R = TypeVar("R")
+
+
+def _not_found(name: str) -> BlobNotFound:
+    return BlobNotFound(f"Blob {name!r} does not exist")
+
+
+def _not_provisioned() -> ConfigurationError:
+    return ConfigurationError(
+        "There is no place for large items and create=False; make it with `wakeq provision`"
+    )
+
+
+class FolderBlobs:
+    def __init__(self, folder: Path, create: bool) -> None:
+        self._root, self._may_create = folder / "blobs", create
+        self._threads = ThreadPool(4, linger=disk.LINGER, name="wakeq-blobs")
+
+    async def create(self) -> None:
+        await self._off_loop(lambda: disk.make_folder(self._root))
+
+    async def put(self, name: str, data: bytes) -> None:
+        path, now = self._path(name), wall_time()
+        await self._off_loop(lambda: self._write(path, data, now))
+
+    async def get(self, name: str) -> bytes:
+        path = self._path(name)
+
+        def read() -> bytes:
+            try:
+                return path.read_bytes()
+            except FileNotFoundError:
+                raise _not_found(name) from None
+
+        return await self._off_loop(read)
+
+    async def delete(self, name: str) -> None:
+        path = self._path(name)
+        await self._off_loop(lambda: path.unlink(missing_ok=True))
+
+    async def scan(self, queue: str) -> AsyncIterator[Blob]:
+        rules.check_queue(queue)
+        for blob in await self._off_loop(lambda: self._list(queue)):
+            yield blob
+
+    async def close(self) -> None:
+        """Nothing is held open."""
+
+    def _path(self, name: str) -> Path:
+        rules.check_blob(name)
+        return self._root / name
+
+    def _write(self, path: Path, data: bytes, now: float) -> None:
+        if not (self._may_create or self._root.is_dir()):
+            raise _not_provisioned()
+        disk.make_folder(path.parent)
+        # Named like any blob, so that a draft left by a crash is cleared as an orphan.
+        draft = path.with_name(os.urandom(16).hex())
+        try:
+            with open(disk.create_file(draft), "wb") as file:
+                file.write(data)
+                file.flush()
+                os.utime(draft, (now, now))
+                os.fsync(file.fileno())
+            draft.replace(path)
+        except OSError:
+            draft.unlink(missing_ok=True)
+            raise
+        disk.sync_folder(path.parent)
+
+    def _list(self, queue: str) -> list[Blob]:
+        blobs = []
+        for path in sorted((self._root / queue).glob("*")):
+            if rules.is_blob_name(name := f"{queue}/{path.name}"):
+                with contextlib.suppress(FileNotFoundError):
+                    blobs.append(Blob(name, path.stat().st_mtime))
+        return blobs
+
+    async def _off_loop(self, work: Callable[[], R]) -> R:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        except OSError as error:
+            raise disk.explain(error, self._root) from error
+
+
+@dataclass
+class Shelf:
+    """What all connections to one memory storage share."""
+
+    exists: bool = False
+    blobs: dict[str, tuple[bytes, float]] = field(default_factory=dict)
+
+
+class MemoryBlobs:
+    def __init__(self, shelf: Shelf, create: bool) -> None:
+        self._shelf, self._may_create = shelf, create
+
+    async def create(self) -> None:
+        self._shelf.exists = True
+
+    async def put(self, name: str, data: bytes) -> None:
+        rules.check_blob(name)
+        if not (self._may_create or self._shelf.exists):
+            raise _not_provisioned()
+        await self.create()
+        self._shelf.blobs[name] = bytes(data), wall_time()
+
+    async def get(self, name: str) -> bytes:
+        rules.check_blob(name)
+        try:
+            return self._shelf.blobs[name][0]
+        except KeyError:
+            raise _not_found(name) from None
+
+    async def delete(self, name: str) -> None:
+        rules.check_blob(name)
+        self._shelf.blobs.pop(name, None)
+
+    async def scan(self, queue: str) -> AsyncIterator[Blob]:
+        rules.check_queue(queue)
+        for name, (_, created) in list(self._shelf.blobs.items()):
+            if name.startswith(f"{queue}/"):
+                yield Blob(name, created)
+
+    async def close(self) -> None:
+        """The blobs outlive any one connection."""
