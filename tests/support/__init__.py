@@ -1,0 +1,1 @@
+"""The test rig: local services, a faulty network, and ways to wait."""

@@ -1,0 +1,88 @@
+"""Installs and runs Azurite, Microsoft's emulator of Azure Storage. As a script, only installs."""
+
+import fcntl
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from pubsub.stores.azure.account import EMULATOR_ACCOUNT, EMULATOR_KEY
+
+VERSION = "3.35.0"  # The last to run on Node 20.
+
+_TOOLS = Path(__file__).parents[2] / ".tools"
+_PRELOAD = Path(__file__).with_name("azurite_preload.js")
+_LISTENING = re.compile(r"Azurite (\w+) service is successfully listening at \S+:(\d+)")
+_SERVICES = ("blob", "queue", "table")  # The one program that serves the first two serves all.
+
+
+def install():
+    """Give the path of Azurite's main script, installing it on first need."""
+    home = _TOOLS / f"azurite-{VERSION}"
+    home.mkdir(parents=True, exist_ok=True)
+    with open(home / "install.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (home / "installed").exists():
+            if not shutil.which("npm"):
+                raise RuntimeError("Azurite needs Node 20 or later, with npm on the PATH")
+            quietly = ["--no-audit", "--no-fund", "--ignore-scripts", "--loglevel=error"]
+            subprocess.run(
+                ["npm", "install", "--prefix", home, *quietly, f"azurite@{VERSION}"], check=True
+            )
+            (home / "installed").touch()
+    return home / "node_modules/azurite/dist/src/azurite.js"
+
+
+def connection_string(queue_port, blob_port):
+    return (
+        f"DefaultEndpointsProtocol=http;AccountName={EMULATOR_ACCOUNT};AccountKey={EMULATOR_KEY};"
+        f"QueueEndpoint=http://127.0.0.1:{queue_port}/{EMULATOR_ACCOUNT};"
+        f"BlobEndpoint=http://127.0.0.1:{blob_port}/{EMULATOR_ACCOUNT}"
+    )
+
+
+class Azurite:
+    """An empty account in memory, on free ports of 127.0.0.1."""
+
+    def __enter__(self):
+        command = ["node", "-r", _PRELOAD, install(), "--disableTelemetry", "--silent"]
+        command += ["--inMemoryPersistence", "--skipApiVersionCheck"]
+        for service in _SERVICES:
+            command += [f"--{service}Host", "127.0.0.1", f"--{service}Port", "0"]
+        self._folder = tempfile.TemporaryDirectory(prefix="azurite-")
+        self.process = subprocess.Popen(
+            command,
+            cwd=self._folder.name,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,  # Ctrl-C must not end it before its users have shut down.
+        )
+        try:
+            ports = self._read_ports()
+        except BaseException:
+            self.__exit__()
+            raise
+        self.queue_port, self.blob_port = ports["queue"], ports["blob"]
+        self.connection_string = connection_string(self.queue_port, self.blob_port)
+        return self
+
+    def __exit__(self, *exc_info):
+        self.process.kill()
+        self.process.communicate()
+        self._folder.cleanup()
+
+    def _read_ports(self):
+        ports, output = {}, ""
+        for line in self.process.stdout:
+            output += line
+            if found := _LISTENING.search(line):
+                ports[found[1].lower()] = int(found[2])
+            if len(ports) == len(_SERVICES):
+                return ports
+        raise RuntimeError(f"Azurite did not start:\n{output}")
+
+
+if __name__ == "__main__":
+    install()
