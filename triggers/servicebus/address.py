@@ -9,6 +9,10 @@ from triggers.bus import Bus
 from triggers.errors import ConfigurationError
 from triggers.runtime.credentials import as_async
 from triggers.servicebus.connection_string import read_connection_string
+from triggers.servicebus.timing import Timing
+
+TEMPORARY_NAME = re.compile(r"wakeq-[0-9a-f]{32}")
+"""Subscriptions that belong to one process, and that others may remove once it is gone."""
 
 _HOST = re.compile(r"[\w.-]+(:\d{1,5})?")
 _SUBSCRIPTION = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,48}[A-Za-z0-9])?")
@@ -27,6 +31,7 @@ class ServiceBusAddress:
     create: bool = True
     subscription: str | None = None
     websockets: bool = False
+    timing: Timing = field(default=Timing(), repr=False, kw_only=True)
     host: str = field(init=False)
     connection_string: str | None = field(init=False, repr=False)
 
@@ -48,6 +53,11 @@ class ServiceBusAddress:
                 f"{self.subscription[:80]!r} is no subscription name: use up to 50 letters, "
                 "digits, dots, hyphens and underscores, with a letter or digit at each end"
             )
+        if TEMPORARY_NAME.fullmatch((self.subscription or "").lower()):
+            raise ConfigurationError(
+                f"{self.subscription!r} is named like wakeq's temporary subscriptions, which get "
+                "deleted; choose another name"
+            )
 
     def connect(self) -> Bus:
         from triggers.servicebus.bus import ServiceBus
@@ -56,6 +66,6 @@ class ServiceBusAddress:
 
     async def provision(self, subjects: Collection[str] | None) -> None:
         """Create the topic, and the named subscription with filters for exactly `subjects`."""
-        from triggers.servicebus.entities import provision
+        from triggers.servicebus.bus import provision
 
         await provision(self, subjects)

@@ -1,0 +1,136 @@
+"""The management API: topics, subscriptions and rules as ATOM over HTTPS."""
+
+import datetime
+import math
+from xml.etree import ElementTree
+from xml.sax.saxutils import escape
+
+from aiohttp import web
+from isodate import parse_duration
+
+from tests.support.standin.amqp import BUSY
+from tests.support.standin.namespace import Subscription
+
+ATOM = "http://www.w3.org/2005/Atom"
+SCHEMAS = (
+    'xmlns="http://schemas.microsoft.com/netservices/2010/10/servicebus/connect" '
+    'xmlns:i="http://www.w3.org/2001/XMLSchema-instance"'
+)
+BASIC = "SubCode=40000. Cannot operate on type Topic because the namespace is using 'Basic' tier."
+
+
+class Refusal(Exception):
+    """Holds a status and its detail."""
+
+
+class Management:
+    def __init__(self, broker):
+        self.broker, self.namespace = broker, broker.namespace
+
+    async def handle(self, request):
+        self.namespace.counts["management_calls"] += 1
+        body = await request.read()
+        try:
+            self._admit(request)
+            status = 201 if request.method == "PUT" else 200
+            text = self._route(request, ElementTree.fromstring(body) if body else None)
+        except Refusal as refusal:
+            status, detail = refusal.args
+            text = f"<Error><Code>{status}</Code><Detail>{detail}</Detail></Error>"
+        return web.Response(status=status, text=text, content_type="application/xml")
+
+    def _admit(self, request):
+        if not self.namespace.admits(request.headers.get("Authorization", "")):
+            raise Refusal(401, "InvalidSignature: The token has an invalid signature.")
+        if self.namespace.deny_management:
+            raise Refusal(401, "Manage claim is required for this operation.")
+        if self.namespace.is_busy_for("management"):
+            raise Refusal(429, BUSY)
+        if self.namespace.basic_tier:
+            raise Refusal(400, BASIC)
+
+    def _route(self, request, body):
+        topics = self.namespace.topics
+        path = request.path.strip("/").split("/")
+        topic = path[0].lower()
+        if len(path) == 1:
+            return self._act(request, topics, topic, dict, lambda _: ("Topic", ""))
+        subscriptions = _find(topics, topic)
+        self.namespace.expire(self.broker.attached())
+        if len(path) == 2:
+            return _feed(request, subscriptions, _describe_subscription)
+        name = path[2].lower()
+        if len(path) == 3:
+            return self._act(
+                request, subscriptions, name, lambda: self._subscribe(body), _describe_subscription
+            )
+        rules = _find(subscriptions, name).rules
+        if len(path) == 4:
+            return _feed(request, rules, _describe_rule)
+        return self._act(
+            request, rules, path[4], lambda: body.findtext(".//{*}Label"), _describe_rule
+        )
+
+    def _act(self, request, entities, name, make, describe):
+        if request.method == "PUT":
+            if name in entities:
+                raise Refusal(409, "SubCode=40900. The messaging entity already exists.")
+            if len(name) > 50 and entities is not self.namespace.topics:
+                raise Refusal(400, "SubCode=40000. The name is longer than 50 characters.")
+            entities[name] = make()
+        entry = _entry(name, *describe(_find(entities, name)))
+        if request.method == "DELETE":
+            del entities[name]
+            self.broker.detach_deleted()
+        return entry
+
+    def _subscribe(self, body):
+        description, durations = "", []
+        for tag in ("DefaultMessageTimeToLive", "AutoDeleteOnIdle"):
+            text = body.findtext(f".//{{*}}{tag}")
+            description += f"<{tag}>{text}</{tag}>" if text else ""
+            durations.append(parse_duration(text).total_seconds() if text else math.inf)
+        if durations[1] < 300:
+            raise Refusal(400, "SubCode=40000. AutoDeleteOnIdle must be at least 5 minutes.")
+        return Subscription(description, *durations, accessed=self.namespace.now())
+
+
+def _find(entities, name):
+    if name not in entities:
+        raise Refusal(404, "SubCode=40400. The messaging entity could not be found.")
+    return entities[name]
+
+
+def _describe_subscription(subscription):
+    accessed = datetime.datetime.fromtimestamp(subscription.accessed, datetime.UTC).isoformat()
+    return "Subscription", (
+        f"{subscription.description}<MessageCount>{len(subscription.messages)}</MessageCount>"
+        f"<AccessedAt>{accessed}</AccessedAt>"
+    )
+
+
+def _describe_rule(subject):
+    if subject is None:
+        rule = '<Filter i:type="TrueFilter"><SqlExpression>1=1</SqlExpression></Filter>'
+    else:
+        rule = f'<Filter i:type="CorrelationFilter"><Label>{escape(subject)}</Label></Filter>'
+    return "Rule", f'{rule}<Action i:type="EmptyRuleAction"/>'
+
+
+def _entry(name, kind, fields):
+    return (
+        f'<entry xmlns="{ATOM}"><title type="text">{escape(name)}</title>'
+        f'<content type="application/xml"><{kind}Description {SCHEMAS}>{fields}'
+        f"</{kind}Description></content></entry>"
+    )
+
+
+def _feed(request, entities, describe):
+    skip, top = int(request.query["$skip"]), int(request.query["$top"])
+    page = sorted(entities)[skip : skip + top]
+    links = f'<link rel="self" href="{escape(str(request.url))}"/>'
+    if len(page) == top:
+        following = request.url.update_query({"$skip": skip + top})
+        links += f'<link rel="next" href="{escape(str(following))}"/>'
+    entries = "".join(_entry(name, *describe(entities[name])) for name in page)
+    return f'<feed xmlns="{ATOM}"><title type="text">Entities</title>{links}{entries}</feed>'
