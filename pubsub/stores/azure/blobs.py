@@ -1,0 +1,118 @@
+"""The `BlobStore` on azure-storage-blob, which is imported only once a blob is used."""
+
+import asyncio
+import contextlib
+import importlib
+import logging
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any
+
+import aiohttp
+from azure.core.exceptions import AzureError
+
+from pubsub.errors import BlobNotFound
+from pubsub.stores import rules
+from pubsub.stores.azure.access import sdk_credential
+from pubsub.stores.azure.account import AzureStorage
+from pubsub.stores.azure.refusals import AlreadyExists, ContainerNotFound, explain
+from pubsub.stores.azure.transport import Transport
+from pubsub.stores.base import Blob
+from triggers.errors import ConfigurationError, Unavailable
+from triggers.runtime.pool import ThreadPool
+
+if TYPE_CHECKING:
+    from azure.storage.blob.aio import ContainerClient
+
+CONTAINER = "wakeq-blobs"
+PATIENCE = 10
+_SLOWEST_UPLOAD = 250_000  # Bytes a second.
+_ONE_REQUEST = 2**31  # The SDK moves anything smaller whole.
+
+
+class AzureBlobs:
+    def __init__(self, storage: AzureStorage, create: bool) -> None:
+        self._storage, self._may_create = storage, create
+        self._client: ContainerClient | None = None
+
+    async def create(self) -> None:
+        with contextlib.suppress(AlreadyExists):
+            async with self._container(CONTAINER) as container:
+                await container.create_container(patience=PATIENCE)
+
+    async def put(self, name: str, data: bytes) -> None:
+        rules.check_blob(name)
+        try:
+            await self._upload(name, data)
+        except ContainerNotFound:
+            if not self._may_create:
+                raise
+            await self.create()
+            await self._upload(name, data)
+
+    async def get(self, name: str) -> bytes:
+        rules.check_blob(name)
+        try:
+            async with self._container(name) as container:
+                download = await container.download_blob(name, patience=PATIENCE)
+                return await download.readall()
+        except ContainerNotFound:
+            raise BlobNotFound(f"Blob {name!r} does not exist, nor does its container") from None
+
+    async def delete(self, name: str) -> None:
+        rules.check_blob(name)
+        with contextlib.suppress(BlobNotFound, ContainerNotFound):
+            async with self._container(name) as container:
+                await container.delete_blob(name, patience=PATIENCE)
+
+    async def scan(self, queue: str) -> AsyncIterator[Blob]:
+        rules.check_queue(queue)
+        with contextlib.suppress(ContainerNotFound):
+            async with self._container(f"{queue}/") as container:
+                async for found in container.list_blobs(f"{queue}/", patience=PATIENCE):
+                    if rules.is_blob_name(found.name):
+                        yield Blob(found.name, found.last_modified.timestamp())
+
+    async def close(self) -> None:
+        if self._client:
+            await self._client.close()
+
+    async def _upload(self, name: str, data: bytes) -> None:
+        patience = PATIENCE + len(data) / _SLOWEST_UPLOAD
+        async with self._container(name) as container:
+            await container.upload_blob(name, data, overwrite=True, patience=patience)
+
+    @contextlib.asynccontextmanager
+    async def _container(self, name: str) -> AsyncIterator["ContainerClient"]:
+        """The client, with its failures turned into our errors."""
+        if self._client is None:
+            # The import takes a third of a second, in which leases must go on being renewed.
+            sdk = await asyncio.get_running_loop().run_in_executor(
+                ThreadPool(1, linger=0), importlib.import_module, "azure.storage.blob.aio"
+            )
+            self._client = self._client or self._connect(sdk)
+        try:
+            yield self._client
+        except (AzureError, aiohttp.ClientError, OSError) as error:
+            response = getattr(error, "response", None)
+            if response is not None and response.status_code >= 300:
+                raise explain(response, self._storage, "Blob", name) from None
+            raise Unavailable(f"Blob {name!r} was cut off ({type(error).__name__})") from None
+
+    def _connect(self, sdk: Any) -> "ContainerClient":
+        endpoint = self._storage.blob_endpoint
+        if endpoint is None:
+            raise ConfigurationError(
+                "A large item needs Blob Storage, whose address cannot be told from the queue "
+                "endpoint. Set WAKEQ_STORAGE to a connection string with a BlobEndpoint."
+            )
+        client: ContainerClient = sdk.ContainerClient(
+            endpoint,
+            CONTAINER,
+            sdk_credential(self._storage),
+            transport=Transport(endpoint, read_timeout=PATIENCE),
+            retry_total=0,
+            max_single_put_size=_ONE_REQUEST,
+            max_single_get_size=_ONE_REQUEST,
+            logger=logging.Logger("wakeq.blobs", logging.WARNING),  # Or each request is logged.
+        )
+        return client

@@ -1,0 +1,46 @@
+"""A short pipeline for the queue SDK's clients, in place of their seventeen policies.
+
+Those cost more CPU than the request itself, and retry, log and trace, which is not wanted here.
+"""
+
+import functools
+import time
+from email.utils import formatdate
+from typing import Any
+
+from azure.core.pipeline import AsyncPipeline
+from azure.core.pipeline.policies import AsyncHTTPPolicy
+from azure.storage.queue.aio import QueueServiceClient
+
+from pubsub.stores.azure.access import sdk_credential
+from pubsub.stores.azure.account import AzureStorage
+from pubsub.stores.azure.refusals import explain
+from pubsub.stores.azure.transport import Transport
+
+
+def short_pipeline(storage: AzureStorage, transport: Transport) -> AsyncPipeline[Any, Any]:
+    service = QueueServiceClient(
+        storage.queue_endpoint, sdk_credential(storage), transport=transport
+    )
+    authorize: Any = service._credential_policy
+    return AsyncPipeline(transport, [_Essentials(storage), authorize])
+
+
+class _Essentials(AsyncHTTPPolicy[Any, Any]):
+    """Dates a request, and raises our error for a refusal. Needs the option `queue`."""
+
+    def __init__(self, storage: AzureStorage) -> None:
+        self._storage = storage
+
+    async def send(self, request: Any) -> Any:
+        request.http_request.headers["x-ms-date"] = _http_date(int(time.time()))
+        response = await self.next.send(request)
+        if response.http_response.status_code >= 300:
+            queue = request.context.options["queue"]
+            raise explain(response.http_response, self._storage, "Queue", queue)
+        return response
+
+
+@functools.lru_cache(1)
+def _http_date(second: int) -> str:
+    return formatdate(second, usegmt=True)

@@ -1,0 +1,112 @@
+"""The `QueueStore` on azure-storage-queue."""
+
+import contextlib
+from typing import Any
+
+from azure.core.exceptions import ResourceExistsError
+from azure.storage.queue.aio import QueueClient
+
+from pubsub.stores import rules
+from pubsub.stores.azure.access import sdk_credential
+from pubsub.stores.azure.account import AzureStorage
+from pubsub.stores.azure.pipeline import short_pipeline
+from pubsub.stores.azure.refusals import AlreadyExists
+from pubsub.stores.azure.transport import Transport
+from pubsub.stores.base import Message
+
+PATIENCE = 5
+BULK_PATIENCE = 10
+"""For requests that carry texts, up to 2 MB of them."""
+_LEAST_PATIENCE = 2
+_NEVER_EXPIRES = -1
+
+
+class AzureQueues:
+    def __init__(self, storage: AzureStorage) -> None:
+        self._storage = storage
+        self._transport = Transport(storage.queue_endpoint)
+        self._pipeline = short_pipeline(storage, self._transport)
+        self._clients: dict[str, QueueClient] = {}
+
+    async def create(self, queue: str) -> None:
+        with contextlib.suppress(ResourceExistsError, AlreadyExists):
+            await self._client(queue).create_queue(**_options(queue, PATIENCE))
+
+    async def drop(self, queue: str) -> None:
+        await self._client(queue).delete_queue(**_options(queue, PATIENCE))
+
+    async def clear(self, queue: str) -> None:
+        await self._client(queue).clear_messages(**_options(queue, BULK_PATIENCE))
+
+    async def put(self, queue: str, text: str, delay: int = 0) -> str:
+        rules.check_put(text, delay)
+        sent = await self._client(queue).send_message(
+            text,
+            visibility_timeout=delay or None,
+            time_to_live=_NEVER_EXPIRES,
+            timeout=PATIENCE,  # The service's own limit, so that a put given up on lands soon.
+            **_options(queue, BULK_PATIENCE),
+        )
+        return sent.id
+
+    async def lease(self, queue: str, limit: int, seconds: int) -> list[Message]:
+        rules.check_lease(limit, seconds)
+        pages = self._client(queue).receive_messages(
+            messages_per_page=limit,
+            visibility_timeout=seconds,
+            **_options(queue, min(max(seconds, _LEAST_PATIENCE), BULK_PATIENCE)),
+        )
+        page = await anext(pages.by_page(), None)  # Each further page is a further request.
+        return [_message(found) async for found in page] if page else []
+
+    async def update(
+        self, queue: str, message_id: str, receipt: str, seconds: int, text: str | None = None
+    ) -> str:
+        rules.check_update(seconds, text)
+        patience: float = BULK_PATIENCE
+        if text is None:  # A renewal that hangs must leave time for another.
+            patience = min(max(seconds / 3, _LEAST_PATIENCE), PATIENCE)
+        updated = await self._client(queue).update_message(
+            message_id, receipt, text, visibility_timeout=seconds, **_options(queue, patience)
+        )
+        return updated.pop_receipt or ""
+
+    async def delete(self, queue: str, message_id: str, receipt: str) -> None:
+        await self._client(queue).delete_message(message_id, receipt, **_options(queue, PATIENCE))
+
+    async def count(self, queue: str) -> int:
+        properties = await self._client(queue).get_queue_properties(**_options(queue, PATIENCE))
+        return properties.approximate_message_count
+
+    async def peek(self, queue: str, limit: int) -> list[Message]:
+        rules.check_limit(limit)
+        seen = await self._client(queue).peek_messages(limit, **_options(queue, BULK_PATIENCE))
+        return [_message(found) for found in seen]
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+    def _client(self, queue: str) -> QueueClient:
+        if queue not in self._clients:
+            rules.check_queue(queue)
+            self._clients[queue] = QueueClient(
+                self._storage.queue_endpoint,
+                queue,
+                sdk_credential(self._storage),
+                _pipeline=self._pipeline,
+            )
+        return self._clients[queue]
+
+
+def _options(queue: str, patience: float) -> dict[str, Any]:
+    return {"queue": queue, "patience": patience, "tracing_options": {"enabled": False}}
+
+
+def _message(found: Any) -> Message:
+    return Message(
+        found.id,
+        found.content or "",
+        found.pop_receipt or "",
+        found.dequeue_count,
+        found.inserted_on.timestamp(),
+    )

@@ -1,0 +1,71 @@
+"""Turns Azure Storage's error responses into our errors."""
+
+from typing import Any
+
+from pubsub.errors import BlobNotFound, LeaseLost, QueueNotFound
+from pubsub.stores.azure.account import AzureStorage
+from triggers.errors import ConfigurationError, Throttled, Unavailable, WakeqError
+from triggers.runtime.text import printable
+
+
+class ContainerNotFound(ConfigurationError):
+    """The container for large items does not exist."""
+
+
+class AlreadyExists(WakeqError):
+    """The queue or container to be created exists."""
+
+
+def explain(response: Any, storage: AzureStorage, service: str, name: str) -> Exception:
+    """`service` is "Queue" or "Blob", and `name` the queue or blob that was asked for."""
+    status, code = response.status_code, response.headers.get("x-ms-error-code", "")
+    subject = f"{service} {name!r} of account {storage.account!r}"
+    answer = printable(f"{status} {code[:80]}".strip())
+    if code == "QueueNotFound":
+        return QueueNotFound(f"{subject} does not exist")
+    if code == "BlobNotFound":
+        return BlobNotFound(f"{subject} does not exist")
+    if code == "ContainerNotFound":
+        return ContainerNotFound(
+            f"{subject} has no container and create=False; make it with `wakeq provision`"
+        )
+    if code in ("QueueAlreadyExists", "ContainerAlreadyExists"):
+        return AlreadyExists(f"{subject} exists")
+    if code in ("MessageNotFound", "PopReceiptMismatch"):
+        return LeaseLost(f"A message of queue {name!r} is gone, or leased by someone else")
+    if status in (429, 503):
+        return Throttled(f"{subject} is busy ({answer})")
+    if status >= 500 or status == 408 or code.endswith("BeingDeleted"):
+        return Unavailable(f"{subject} failed for now ({answer})")
+    if code in ("RequestBodyTooLarge", "MessageTooLarge", "InvalidXmlDocument"):
+        return ValueError(f"{subject} cannot hold this content ({answer})")
+    return ConfigurationError(
+        f"{subject} refused a request ({answer}). {_advice(status, code, storage, service)}"
+    )
+
+
+def _advice(status: int, code: str, storage: AzureStorage, service: str) -> str:
+    if code == "AccountIsDisabled":
+        return "Enable the account or its subscription."
+    if code == "KeyBasedAuthenticationNotPermitted":
+        return "The account forbids keys: set WAKEQ_STORAGE to its URL, and use a credential."
+    if code == "AccountRequiresHttps":
+        return "Use https in WAKEQ_STORAGE."
+    if code == "InvalidHeaderValue":
+        return "If this is Azurite, upgrade it or start it with --skipApiVersionCheck."
+    if status not in (401, 403):
+        return f"Check that WAKEQ_STORAGE names the account's {service.lower()} endpoint."
+    if storage.key:
+        fix = "Check AccountName and AccountKey, which may have been rotated, and the clock"
+    elif storage.sas:
+        fix = (
+            "The SAS has expired, is mistyped or allows too little. Issue an account SAS for the "
+            "Queue and Blob services, containers and objects, with the permissions rwdlacup"
+        )
+    else:
+        fix = (
+            f"Give this identity the role Storage {service} Data Contributor on the account, in "
+            "the account's tenant; a new role can take ten minutes to work"
+        )
+    firewall = "; also check the account's firewall" if code == "AuthorizationFailure" else ""
+    return f"{fix}{firewall}."
