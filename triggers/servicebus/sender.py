@@ -37,6 +37,9 @@ class Sender:
 
     async def close(self) -> None:
         self._closings += 1
+        await self._drop_link()
+
+    async def _drop_link(self) -> None:
         link, self._link = self._link, None
         if link:
             await link.close()
@@ -55,12 +58,11 @@ class Sender:
             if self._link and (message is None or await self._sent_on_old_link(message)):
                 return
             if closings == self._closings:
-                link = await self._connect()
-                if closings == self._closings:
-                    self._link = link
-                    return await self._send(message) if message else None
-                await link.close()
-            raise Unavailable("The connection to the bus was closed")
+                self._link = await self._connect()
+            if closings != self._closings:  # Closed meanwhile, so nobody would close a new link.
+                await self._drop_link()
+            if message:
+                await self._send(message)
 
     async def _sent_on_old_link(self, message: ServiceBusMessage) -> bool:
         """The service closes idle links, and nobody reads this one to hear of it."""
@@ -82,8 +84,7 @@ class Sender:
                 fault = self._translate(error)
                 if isinstance(fault, Throttled):
                     raise fault from None  # A new connection would only add to the load.
-            self._link = None
-            await link.close()
+            await self._drop_link()
             raise
 
     async def _connect(self) -> SendLink:

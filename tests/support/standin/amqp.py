@@ -16,6 +16,8 @@ from proton import (
 )
 
 BUSY = "The request was terminated because the namespace is being throttled. Error code : 50009."
+# The SDK cannot read a rejection that has no info.
+SERVER_BUSY = Condition("com.microsoft:server-busy", BUSY, {symbol("tracking-id"): "0"})
 NOT_FOUND = Condition("amqp:not-found", "The messaging entity could not be found.")
 IDLE = Condition("amqp:link:detach-forced", "The link was idle for too long.")
 
@@ -160,7 +162,7 @@ class Peer:
         outcome = Delivery.ACCEPTED
         if entity := self._entities.get(link):
             if self.namespace.is_busy_for("sends"):
-                delivery.local.condition = Condition("com.microsoft:server-busy", BUSY, {})
+                delivery.local.condition = SERVER_BUSY
                 outcome = Delivery.REJECTED
             else:
                 self._publish(entity[0], message)
