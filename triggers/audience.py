@@ -1,8 +1,9 @@
 """Hands a bus's events to its observers, so that none can hold up the bus or another."""
 
 import logging
+import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,21 @@ log = logging.getLogger("wakeq.bus")
 MAX_UNREAD_EVENTS = 10_000
 
 
+def checked_types(types: tuple[type[BaseModel], ...]) -> tuple[type[BaseModel], ...]:
+    """The event types that an observer asked for; with none, triggers."""
+    for event_type in types:
+        if not (isinstance(event_type, type) and issubclass(event_type, BaseModel)):
+            raise TypeError(f"an event type must be a pydantic model, not {event_type!r}")
+    return types or (CloudQueueWorkDetectedTriggerEvent,)
+
+
+def subjects_of(types: Collection[type[BaseModel]]) -> frozenset[str] | None:
+    """What a subscription must match to get these event types; None for everything."""
+    if CloudQueueWorkDetectedTriggerEvent in types:
+        return None
+    return frozenset(type_subject(t) for t in types if t not in (LinkUp, LinkDown))
+
+
 @dataclass
 class _Inbox:
     types: tuple[type[BaseModel], ...]
@@ -30,6 +46,7 @@ class Audience:
 
     def __init__(self) -> None:
         self._inboxes: dict[Feed, _Inbox] = {}  # Replaced, never changed: any thread may subscribe.
+        self._changing = threading.Lock()
         self._pool = ThreadPool(name="wakeq-observer")
         self._readers = Tasks()
         self.on_change: Callable[[], None] = lambda: None
@@ -41,27 +58,22 @@ class Audience:
         fiber: TakesTasks | None = None,
     ) -> Subscription:
         """Observe events of these pydantic types; with none given, every queue's triggers."""
-        for event_type in event_types:
-            if not (isinstance(event_type, type) and issubclass(event_type, BaseModel)):
-                raise TypeError(f"an event type must be a pydantic model, not {event_type!r}")
+        inbox = _Inbox(checked_types(event_types))
         feed = Feed(observer, fiber, self._remove)
-        inbox = _Inbox(event_types or (CloudQueueWorkDetectedTriggerEvent,))
-        self._inboxes = {**self._inboxes, feed: inbox}
+        with self._changing:
+            self._inboxes = {**self._inboxes, feed: inbox}
         self.on_change()
         return feed
 
     def _remove(self, feed: Feed) -> None:
-        self._inboxes = {other: box for other, box in self._inboxes.items() if other is not feed}
+        with self._changing:
+            self._inboxes = {kept: box for kept, box in self._inboxes.items() if kept is not feed}
 
     def types(self) -> list[type[BaseModel]]:
         return list(dict.fromkeys(t for inbox in self._inboxes.values() for t in inbox.types))
 
     def subjects(self) -> frozenset[str] | None:
-        """What the subscription must match for these observers; None for everything."""
-        types = self.types()
-        if CloudQueueWorkDetectedTriggerEvent in types:
-            return None
-        return frozenset(type_subject(t) for t in types if t not in (LinkUp, LinkDown))
+        return subjects_of(self.types())
 
     def deliver(self, event: BaseModel) -> None:
         for feed, inbox in self._inboxes.items():

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 
 from pydantic import BaseModel
 
@@ -75,6 +75,8 @@ class Reception:
         self._changed = Signal()
         self._live = False
         self._reported_down = False
+        self.observed_elsewhere: Container[str] = ()
+        """Names of event types that another reception of this process takes care of."""
 
     def refresh(self) -> None:
         """Take up queues or event types that were added."""
@@ -127,7 +129,7 @@ class Reception:
 
     def on_link_down(self, reason: str) -> None:
         if not self._reported_down:
-            log.warning("The bus link is down, so queues are polled: %s", printable(reason))
+            log.warning("The bus link is down, so any queues are polled: %s", printable(reason))
         self._live, self._reported_down = False, True
         self._announce(LinkDown(reason=reason))
 
@@ -137,9 +139,9 @@ class Reception:
         except ValueError as error:
             log.warning("Skipped a malformed event: %s", describe(error))
             return
-        known = dict.fromkeys([CloudQueueWorkDetectedTriggerEvent, *self._audience.types()])
-        types = [t for t in known if t.__name__ == envelope.type and t not in (LinkUp, LinkDown)]
-        if not types:
+        known: set[type[BaseModel]] = {CloudQueueWorkDetectedTriggerEvent, *self._audience.types()}
+        types = [t for t in known - {LinkUp, LinkDown} if t.__name__ == envelope.type]
+        if not types and envelope.type not in self.observed_elsewhere:
             log.warning("Skipped an event of the unknown type %r", envelope.type[:100])
         for event_type in types:
             try:

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal, TypeVar
 
 import orjson
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from pydantic_core import to_json
 
 from triggers.bus import MAX_EVENT_BYTES
@@ -33,8 +33,22 @@ class CloudQueueWorkDetectedTriggerEvent(BaseModel):
     """The shards that got the work; empty means any."""
     due_in: float = Field(default=0, ge=0, le=_MAX_DUE)
     """For delayed work: seconds until the first item is due."""
-    due_until: float = Field(default=0, ge=0, le=_MAX_DUE)
+    due_until: float = Field(default=0, ge=0, le=_MAX_DUE, validate_default=True)
     """For delayed work: seconds until the last covered item is due."""
+
+    # Hints that contradict each other are mended: to refuse the trigger would strand its work.
+
+    @field_validator("stored_on")
+    @classmethod
+    def _only_real_shards(cls, stored_on: tuple[int, ...], info: ValidationInfo) -> tuple[int, ...]:
+        if max(stored_on, default=0) >= info.data.get("shards", 1):
+            return ()
+        return tuple(dict.fromkeys(stored_on))
+
+    @field_validator("due_until")
+    @classmethod
+    def _not_before_the_first(cls, due_until: float, info: ValidationInfo) -> float:
+        return max(due_until, float(info.data.get("due_in", 0)))
 
 
 class LinkUp(BaseModel, frozen=True):
@@ -92,6 +106,6 @@ def type_subject(event_type: type[BaseModel]) -> str:
 
 
 def subject_of(event: BaseModel) -> str:
-    if isinstance(event, CloudQueueWorkDetectedTriggerEvent):
+    if type(event) is CloudQueueWorkDetectedTriggerEvent:
         return queue_subject(event.storage_account, event.queue_name)
     return type_subject(type(event))

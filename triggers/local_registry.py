@@ -36,6 +36,8 @@ class Registry:
                 file.write(registration.model_dump_json().encode())
             draft.replace(self._path(name))
         except OSError as error:
+            with contextlib.suppress(OSError):
+                draft.unlink()
             raise self._failure(error) from error
 
     def names(self) -> list[str]:

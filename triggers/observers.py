@@ -26,11 +26,18 @@ class Subscription:
     """One observer's place on a bus or a queue. `dispose()`, or leaving a `with`, ends it."""
 
     def __init__(
-        self, observer: Any, fiber: TakesTasks | None, on_dispose: Callable[[Self], None]
+        self, observer: Any, fiber: TakesTasks | None, on_dispose: Callable[[Any], None]
     ) -> None:
         self._on_next = getattr(observer, "on_next", observer)
+        if isinstance(observer, type):
+            raise TypeError(
+                f"{observer.__name__} is a class: pass an observer or a function first, "
+                "and any event types after it"
+            )
         if not callable(self._on_next):
             raise TypeError(f"an observer needs an on_next method, and {observer!r} has none")
+        if fiber is not None and not hasattr(fiber, "enqueue"):
+            raise TypeError(f"fiber= must be a fiber from listener.fibers, not {fiber!r}")
         self._observer, self._fiber, self._on_dispose = observer, fiber, on_dispose
         self.disposed = False
 

@@ -66,7 +66,7 @@ def choose_bus(
     if value is None:
         raise ConfigurationError(f"No bus is named. {BUS_CHOICES}")
     if hasattr(value, "connect"):
-        address: BusAddress = value  # type: ignore[assignment]
+        address: BusAddress = value
         return address
     if isinstance(value, str) and value.lower() == "none":
         return None

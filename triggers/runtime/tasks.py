@@ -4,13 +4,17 @@ import asyncio
 import contextlib
 import inspect
 import logging
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import Any, Protocol
 
 from triggers.runtime.pool import ThreadPool
 
 log = logging.getLogger("wakeq")
+
+# From a user's code, these would end the event loop, or pass for the caller's own cancellation.
+_UNRULY = (SystemExit, asyncio.CancelledError, CancelledError)
 
 
 class Tasks:
@@ -93,18 +97,27 @@ def is_async(fn: object) -> bool:
 
 async def invoke(pool: ThreadPool, fn: Callable[..., Any], *args: Any) -> Any:
     """Call a user's `def` or `async def` without blocking the event loop."""
-    if is_async(fn):
-        return await fn(*args)
-    result = await asyncio.get_running_loop().run_in_executor(pool, _guard, fn, *args)
-    return await result if inspect.isawaitable(result) else result
+    try:
+        if is_async(fn):
+            return await fn(*args)
+        result = await asyncio.get_running_loop().run_in_executor(pool, _guard, fn, *args)
+        return await result if inspect.isawaitable(result) else result
+    except _UNRULY as error:
+        task = asyncio.current_task()
+        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+            raise
+        raise _tamed(fn, error) from error
 
 
 def _guard(fn: Callable[..., Any], *args: Any) -> Any:
     try:
         return fn(*args)
-    except (StopIteration, SystemExit) as error:
-        # A future refuses the first, and the second would end the event loop.
-        raise RuntimeError(f"{fn!r} raised {error!r}") from error
+    except (*_UNRULY, StopIteration) as error:  # A future refuses to hold a StopIteration.
+        raise _tamed(fn, error) from error
+
+
+def _tamed(fn: object, error: BaseException) -> RuntimeError:
+    return RuntimeError(f"{fn!r} raised {error!r}")
 
 
 async def invoke_on(fiber: TakesTasks, fn: Callable[..., Any], *args: Any) -> None:
@@ -115,17 +128,26 @@ async def invoke_on(fiber: TakesTasks, fn: Callable[..., Any], *args: Any) -> No
     async def finish(rest: Awaitable[object]) -> None:
         try:
             await rest
+        except _UNRULY as error:
+            outcome.set_exception(_tamed(fn, error))
         except Exception as error:
             outcome.set_exception(error)
         else:
             outcome.set_result(None)
 
+    def fail_if_dropped(rest: Awaitable[object]) -> None:
+        if not outcome.done():
+            if inspect.iscoroutine(rest):
+                rest.close()
+            outcome.set_exception(TypeError(f"{fn!r} is async, so its fiber must be a LoopFiber"))
+
     def task() -> Awaitable[None] | None:
         try:
             result = _guard(fn, *args)
             if inspect.isawaitable(result):
-                asyncio.get_running_loop()  # Raises on a fiber that cannot await.
-                return finish(result)
+                finishing = finish(result)
+                weakref.finalize(finishing, fail_if_dropped, result).atexit = False
+                return finishing
         except Exception as error:
             outcome.set_exception(error)
         else:

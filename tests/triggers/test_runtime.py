@@ -1,0 +1,135 @@
+"""Time, threads and tasks, as all three packages use them."""
+
+import asyncio
+import math
+import threading
+from datetime import timedelta
+
+import pytest
+from pydantic import ValidationError
+
+from tests.triggers.recording import Deployed, running, until
+from triggers import ConfigurationError, WakeqError
+from triggers.runtime.backoff import Backoff
+from triggers.runtime.clock import seconds
+from triggers.runtime.credentials import as_async
+from triggers.runtime.loop_thread import block_on, call_on
+from triggers.runtime.pool import ThreadPool
+from triggers.runtime.tasks import Signal, Tasks, invoke
+from triggers.runtime.text import describe
+
+
+@pytest.mark.parametrize(("failures", "ceiling"), [(1, 1), (2, 2), (4, 8), (5, 10), (10**6, 10)])
+def test_backoff_doubles_up_to_its_cap_with_jitter(failures, ceiling):
+    delays = {Backoff(1, 10).delay(failures) for _ in range(50)}
+    assert 0.75 * ceiling <= min(delays) < max(delays) <= ceiling
+
+
+def test_a_duration_is_seconds_or_a_timedelta():
+    assert seconds(90, "lease") == seconds(timedelta(minutes=1.5), "lease") == 90.0
+
+
+@pytest.mark.parametrize("duration", ["5", None, True, -1, math.nan, math.inf, timedelta(days=1)])
+def test_a_bad_duration_is_refused_by_name(duration):
+    with pytest.raises((TypeError, ValueError), match="lease must be"):
+        seconds(duration, "lease", most=60)
+
+
+def test_an_error_never_shows_a_key_or_a_signature():
+    error = WakeqError("AccountKey=hush==;SharedAccessKey=hush at /?sv=1&sig=hush&x sig%3Dhush")
+    assert "hush" not in str(error) + repr(error)
+
+
+def test_an_error_is_described_in_one_short_line_without_its_input():
+    with pytest.raises(ValidationError) as invalid:
+        Deployed(version="hush")
+    assert "version" in describe(invalid.value) and "hush" not in describe(invalid.value)
+    assert describe(ValueError("a\nb\x1b")) == "ValueError: a\\nb\\x1b"
+    assert len(describe(ValueError("x" * 9999))) == 500
+
+
+async def test_a_blocking_credential_is_asked_off_the_loop():
+    class Credential:
+        def get_token(self, *scopes):
+            return threading.current_thread(), scopes
+
+    thread, scopes = await as_async(Credential()).get_token("scope")
+    assert (thread is threading.current_thread(), scopes) == (False, ("scope",))
+    with pytest.raises(ConfigurationError, match="token credential"):
+        as_async("a key")
+
+
+def test_a_blocking_call_on_the_shared_loop_is_an_error_and_not_a_deadlock():
+    async def nested():
+        block_on(asyncio.sleep(0))
+
+    assert block_on(asyncio.sleep(0, "result")) == "result"
+    with pytest.raises(RuntimeError, match="AsyncEventBus"):
+        block_on(nested())
+
+
+def test_a_call_for_an_ended_loop_is_dropped():
+    loop, calls = asyncio.new_event_loop(), []
+    loop.close()
+    call_on(loop, lambda: calls.append(1))
+    assert calls == []
+
+
+async def test_a_pool_grows_to_its_limit_and_has_no_threads_when_idle():
+    def threads():
+        return [thread for thread in threading.enumerate() if thread.name == "bounded"]
+
+    pool, gate, started = ThreadPool(3, linger=0.01, name="bounded"), threading.Event(), []
+    assert not threads()
+    futures = [pool.submit(lambda: (started.append(1), gate.wait())) for _ in range(10)]
+    await until(lambda: len(started) == 3)
+    assert len(threads()) == 3
+    gate.set()
+    await until(lambda: not threads())
+    assert all(future.done() for future in futures)
+
+
+def test_a_pool_loses_no_work_while_its_threads_expire():
+    pool = ThreadPool(2, linger=0.00002)
+    assert all(pool.submit(int, number).result(30) == number for number in range(1000))
+
+
+def test_a_pool_that_cannot_start_a_thread_refuses_the_work_and_recovers(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    pool, ran = ThreadPool(1), []
+    with monkeypatch.context() as exhausted, pytest.raises(RuntimeError):
+        exhausted.setattr(threading.Thread, "start", refuse)
+        pool.submit(ran.append, "refused")
+    pool.submit(ran.append, "accepted").result(30)
+    assert ran == ["accepted"]
+
+
+async def test_background_tasks_report_failures_and_can_be_cancelled():
+    async def fail():
+        raise KeyError
+
+    errors = []
+    tasks = Tasks(errors.append)
+    tasks.spawn(fail())
+    tasks.spawn(asyncio.Event().wait())
+    await until(lambda: errors)
+    await tasks.join(0)
+    assert len(tasks) == 1
+    await tasks.cancel()
+    assert (len(tasks), [type(error) for error in errors]) == (0, [KeyError])
+
+
+async def test_a_signal_wakes_only_those_who_wait_now():
+    signal = Signal()
+    signal.notify()
+    assert not await signal.wait(0)
+    asyncio.get_running_loop().call_soon(signal.notify)
+    assert await signal.wait()
+
+
+async def test_cancelling_a_call_to_a_users_function_is_still_a_cancellation():
+    async with running(invoke(ThreadPool(), asyncio.Event().wait)) as call:
+        await asyncio.sleep(0)
+    assert call.cancelled()
