@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import NoReturn
 
 from triggers.bus import Receiver
-from triggers.errors import ConfigurationError
+from triggers.errors import ConfigurationError, Throttled
 from triggers.runtime.clock import monotonic
 from triggers.runtime.tasks import Tasks
 from triggers.runtime.text import describe
@@ -67,7 +67,8 @@ class Subscriber:
             elif isinstance(fault, ConfigurationError) and self._up_since is None:
                 raise fault
             self._receiver.on_link_down(str(fault))
-            self._start_sweeping()  # The topic may have no room for another subscription.
+            if not isinstance(fault, Throttled):
+                self._start_sweeping()  # The topic may have no room for another subscription.
             if self._up_since is not None and monotonic() - self._up_since > _STEADY:
                 failures = 0
             failures += 1
