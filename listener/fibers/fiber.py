@@ -262,6 +262,8 @@ class Fiber:
             if self._tasks and not self._paused and not stalled:
                 return True
             self._active = False
+            if not self._tasks:
+                self._tasks = deque()  # An emptied deque keeps up to 8 KB of spare blocks.
             if not self._closed:
                 return False
             drained, self._drained = self._drained, None
