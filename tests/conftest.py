@@ -6,6 +6,8 @@ import uuid
 
 import pytest
 
+from pubsub.stores.azure import AzureStorage
+from pubsub.stores.embedded import FolderStorage, MemoryStorage
 from tests.support.azurite import Azurite
 from tests.support.proxy import Proxy
 
@@ -67,3 +69,17 @@ def env(request, monkeypatch, tmp_path):
         monkeypatch.setenv("WAKEQ_BUS", request.getfixturevalue("standin").connection_string)
         monkeypatch.setenv("WAKEQ_TOPIC", f"t{uuid.uuid4().hex[:16]}")
     return request.param
+
+
+@pytest.fixture(
+    params=["memory", "folder", "azurite", *["account"] * ("WAKEQ_TEST_STORAGE" in os.environ)]
+)
+def any_storage(request, tmp_path):
+    """Each `Storage` in turn, and the real account that WAKEQ_TEST_STORAGE names, if any."""
+    if request.param == "memory":
+        return MemoryStorage()
+    if request.param == "folder":
+        return FolderStorage(tmp_path / "wakeq")
+    if request.param == "azurite":
+        return AzureStorage.parse(request.getfixturevalue("azurite").connection_string)
+    return AzureStorage.parse(os.environ["WAKEQ_TEST_STORAGE"])

@@ -88,6 +88,8 @@ def _unquote(text: str) -> str:
 def _parts_of_url(text: str) -> dict[str, str]:
     address, _, sas = text.partition("?")
     url = _url(address, "URL")
+    if ".servicebus." in url.netloc:
+        raise _mistake("is a Service Bus namespace, which belongs in WAKEQ_BUS")
     parts = {"queueendpoint": (_sibling(url, "queue") or url).geturl()}
     return parts | {"sharedaccesssignature": sas} if sas else parts
 

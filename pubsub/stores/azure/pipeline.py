@@ -27,13 +27,17 @@ def short_pipeline(storage: AzureStorage, transport: Transport) -> AsyncPipeline
 
 
 class _Essentials(AsyncHTTPPolicy[Any, Any]):
-    """Dates a request, and raises our error for a refusal. Needs the option `queue`."""
+    """Completes a request, and raises our error for a refusal. Needs the option `queue`."""
 
     def __init__(self, storage: AzureStorage) -> None:
         self._storage = storage
 
     async def send(self, request: Any) -> Any:
-        request.http_request.headers["x-ms-date"] = _http_date(int(time.time()))
+        http = request.http_request
+        http.headers["x-ms-date"] = _http_date(int(time.time()))
+        if http.content and b"\r" in http.content:
+            # The SDK leaves it bare, and XML parsers read a bare CR as LF.
+            http.set_bytes_body(http.content.replace(b"\r", b"&#13;"))
         response = await self.next.send(request)
         if response.http_response.status_code >= 300:
             queue = request.context.options["queue"]

@@ -13,6 +13,7 @@ from pubsub.stores.azure.pipeline import short_pipeline
 from pubsub.stores.azure.refusals import AlreadyExists
 from pubsub.stores.azure.transport import Transport
 from pubsub.stores.base import Message
+from triggers.errors import Unavailable
 
 PATIENCE = 5
 BULK_PATIENCE = 10
@@ -76,6 +77,8 @@ class AzureQueues:
 
     async def count(self, queue: str) -> int:
         properties = await self._client(queue).get_queue_properties(**_options(queue, PATIENCE))
+        if properties.approximate_message_count is None:
+            raise Unavailable(f"Azure Storage gave no count for queue {queue!r}")
         return properties.approximate_message_count
 
     async def peek(self, queue: str, limit: int) -> list[Message]:

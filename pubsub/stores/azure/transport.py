@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 from azure.core.exceptions import AzureError
-from azure.core.pipeline.transport import AioHttpTransport
+from azure.core.pipeline.transport._aiohttp import AioHttpTransport  # The public name is untyped.
 
 from triggers.errors import Unavailable
 
