@@ -14,6 +14,7 @@ from tests.support.standin import StubCredential
 from tests.support.standin.rig import Rig
 from triggers.bus import MAX_EVENT_BYTES, TRIGGER_LIFE
 from triggers.errors import ConfigurationError
+from triggers.runtime.pool import ThreadPool
 
 DOOMED_LISTENER = """
 import asyncio, os, sys
@@ -206,12 +207,14 @@ async def test_no_trigger_is_lost_among_proofs_of_life(rig):
 
 
 async def test_open_links_run_no_keep_alive_task_and_no_thread(rig):
+    # Host names are looked up on the loop's executor, so use the kind that wakeq's loops have.
+    asyncio.get_running_loop().set_default_executor(ThreadPool(linger=0.01))
     threads = set(threading.enumerate())
     bus = rig.bus()
     await rig.listen(bus)
     await bus.open()
     assert not [task for task in asyncio.all_tasks() if "._keep_alive" in repr(task.get_coro())]
-    assert set(threading.enumerate()) <= threads
+    await rig.until(lambda _: set(threading.enumerate()) <= threads)
 
 
 async def test_the_sdk_logs_nothing_with_the_root_logger_at_info(rig, caplog):

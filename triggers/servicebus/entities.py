@@ -7,14 +7,16 @@ from collections.abc import Collection, Iterator
 from datetime import timedelta
 from typing import Any, Self
 
+from aiohttp import ClientSession, TCPConnector
 from azure.core.exceptions import HttpResponseError
+from azure.core.pipeline.transport import AioHttpTransport
 from azure.servicebus.aio.management import ServiceBusAdministrationClient
 from azure.servicebus.management import CorrelationRuleFilter, TrueRuleFilter
 
 from triggers.bus import TRIGGER_LIFE
 from triggers.runtime.credentials import as_async
 from triggers.servicebus.address import TEMPORARY_NAME, ServiceBusAddress
-from triggers.servicebus.links import quieten_sdk, trusted_certificates
+from triggers.servicebus.links import quieten_sdk, tls_context
 
 log = logging.getLogger("wakeq.bus")
 
@@ -29,11 +31,14 @@ class Entities:
     def __init__(self, address: ServiceBusAddress, patience: float) -> None:
         quieten_sdk()
         self._topic = address.topic
+        session = ClientSession(
+            connector=TCPConnector(ssl=tls_context()), trust_env=True, auto_decompress=False
+        )
         options: dict[str, Any] = {
             "retry_total": 0,
-            "connection_timeout": patience,
-            "read_timeout": patience,
-            "connection_verify": trusted_certificates(),
+            "transport": AioHttpTransport(
+                session=session, connection_timeout=patience, read_timeout=patience
+            ),
             "logger": logging.getLogger("azure.servicebus.management"),
         }
         client = ServiceBusAdministrationClient

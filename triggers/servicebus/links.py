@@ -117,8 +117,8 @@ class ReceiveLink(Link):
         self._is_owed_a_message = bool(await self._handler.peek_messages(1))
 
 
-def trusted_certificates() -> str:
-    return os.environ.get("SSL_CERT_FILE") or certifi.where()
+def tls_context() -> ssl.SSLContext:
+    return _tls(os.environ.get("SSL_CERT_FILE") or certifi.where())
 
 
 @functools.cache
@@ -131,7 +131,7 @@ def _client(address: ServiceBusAddress) -> ServiceBusClient:
     quieten_sdk()
     options: dict[str, Any] = {
         "retry_total": 0,
-        "ssl_context": _tls(trusted_certificates()),
+        "ssl_context": tls_context(),
         "transport_type": TransportType.AmqpOverWebsocket
         if address.websockets
         else TransportType.Amqp,
