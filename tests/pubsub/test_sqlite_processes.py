@@ -12,7 +12,7 @@ from pubsub.stores.embedded import FolderStorage
 from pubsub.stores.sqlite.database import FILE_NAME
 
 PRELUDE = """
-import asyncio, os, sys
+import asyncio, os, signal, sys
 from pubsub.errors import StorageFull
 from pubsub.stores.embedded import FolderStorage
 storage = FolderStorage(sys.argv[1])
@@ -114,6 +114,7 @@ async def main(store, blobs):
     await asyncio.sleep(0.002)
     (from_child, to_parent), (from_parent, to_child) = os.pipe(), os.pipe()
     if not os.fork():
+        signal.alarm(20)  # Never outlive a failed test.
         asyncio.run(child(to_parent, from_parent))
     os.close(to_parent)
     await busy

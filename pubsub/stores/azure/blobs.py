@@ -15,7 +15,7 @@ from pubsub.stores import rules
 from pubsub.stores.azure.access import sdk_credential
 from pubsub.stores.azure.account import AzureStorage
 from pubsub.stores.azure.refusals import AlreadyExists, ContainerNotFound, explain
-from pubsub.stores.azure.transport import Transport
+from pubsub.stores.azure.transport import Transport, request_options
 from pubsub.stores.base import Blob
 from triggers.errors import ConfigurationError, Unavailable
 from triggers.runtime.pool import ThreadPool
@@ -37,7 +37,7 @@ class AzureBlobs:
     async def create(self) -> None:
         with contextlib.suppress(AlreadyExists):
             async with self._container(CONTAINER) as container:
-                await container.create_container(patience=PATIENCE)
+                await container.create_container(**request_options(PATIENCE))
 
     async def put(self, name: str, data: bytes) -> None:
         rules.check_blob(name)
@@ -53,8 +53,9 @@ class AzureBlobs:
         rules.check_blob(name)
         try:
             async with self._container(name) as container:
-                download = await container.download_blob(name, patience=PATIENCE)
-                return await download.readall()
+                download = await container.download_blob(name, **request_options(PATIENCE))
+                data: bytes = await download.readall()
+                return data
         except ContainerNotFound:
             raise BlobNotFound(f"Blob {name!r} does not exist, nor does its container") from None
 
@@ -62,13 +63,13 @@ class AzureBlobs:
         rules.check_blob(name)
         with contextlib.suppress(BlobNotFound, ContainerNotFound):
             async with self._container(name) as container:
-                await container.delete_blob(name, patience=PATIENCE)
+                await container.delete_blob(name, **request_options(PATIENCE))
 
     async def scan(self, queue: str) -> AsyncIterator[Blob]:
         rules.check_queue(queue)
         with contextlib.suppress(ContainerNotFound):
             async with self._container(f"{queue}/") as container:
-                async for found in container.list_blobs(f"{queue}/", patience=PATIENCE):
+                async for found in container.list_blobs(f"{queue}/", **request_options(PATIENCE)):
                     if rules.is_blob_name(found.name):
                         yield Blob(found.name, found.last_modified.timestamp())
 
@@ -79,7 +80,7 @@ class AzureBlobs:
     async def _upload(self, name: str, data: bytes) -> None:
         patience = PATIENCE + len(data) / _SLOWEST_UPLOAD
         async with self._container(name) as container:
-            await container.upload_blob(name, data, overwrite=True, patience=patience)
+            await container.upload_blob(name, data, overwrite=True, **request_options(patience))
 
     @contextlib.asynccontextmanager
     async def _container(self, name: str) -> AsyncIterator["ContainerClient"]:

@@ -16,6 +16,7 @@ from pubsub.stores.azure.access import sdk_credential
 from pubsub.stores.azure.account import AzureStorage
 from pubsub.stores.azure.refusals import explain
 from pubsub.stores.azure.transport import Transport
+from triggers.errors import Unavailable
 
 
 def short_pipeline(storage: AzureStorage, transport: Transport) -> AsyncPipeline[Any, Any]:
@@ -39,9 +40,14 @@ class _Essentials(AsyncHTTPPolicy[Any, Any]):
             # The SDK leaves it bare, and XML parsers read a bare CR as LF.
             http.set_bytes_body(http.content.replace(b"\r", b"&#13;"))
         response = await self.next.send(request)
-        if response.http_response.status_code >= 300:
-            queue = request.context.options["queue"]
-            raise explain(response.http_response, self._storage, "Queue", queue)
+        answer, queue = response.http_response, request.context.options["queue"]
+        if answer.status_code >= 300:
+            raise explain(answer, self._storage, "Queue", queue)
+        if "x-ms-request-id" not in answer.headers:
+            raise Unavailable(
+                f"What came back for queue {queue!r} is no Queue Storage answer; check the "
+                "endpoint in WAKEQ_STORAGE, and any proxy on the way"
+            )
         return response
 
 

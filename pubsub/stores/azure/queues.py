@@ -11,7 +11,7 @@ from pubsub.stores.azure.access import sdk_credential
 from pubsub.stores.azure.account import AzureStorage
 from pubsub.stores.azure.pipeline import short_pipeline
 from pubsub.stores.azure.refusals import AlreadyExists
-from pubsub.stores.azure.transport import Transport
+from pubsub.stores.azure.transport import Transport, request_options
 from pubsub.stores.base import Message
 from triggers.errors import Unavailable
 
@@ -87,7 +87,7 @@ class AzureQueues:
         return [_message(found) for found in seen]
 
     async def close(self) -> None:
-        await self._transport.close()
+        await self._transport.close()  # type: ignore[no-untyped-call]
 
     def _client(self, queue: str) -> QueueClient:
         if queue not in self._clients:
@@ -102,7 +102,7 @@ class AzureQueues:
 
 
 def _options(queue: str, patience: float) -> dict[str, Any]:
-    return {"queue": queue, "patience": patience, "tracing_options": {"enabled": False}}
+    return request_options(patience) | {"queue": queue}
 
 
 def _message(found: Any) -> Message:

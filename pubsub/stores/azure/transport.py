@@ -17,8 +17,13 @@ _KEEP_ALIVE = 60.0  # Spares a listener that wakes the TLS handshake.
 _LARGE_BODY = 2**20
 
 
+def request_options(patience: float) -> dict[str, Any]:
+    """For an SDK call: wait this many seconds for its answer, and make no span of it."""
+    return {"patience": patience, "tracing_options": {"enabled": False}}
+
+
 class Transport(AioHttpTransport):
-    """Each request must bring the option `patience`: the seconds to wait for its answer."""
+    """Each request must bring `request_options`."""
 
     def __init__(self, endpoint: str, read_timeout: float | None = None) -> None:
         super().__init__(
@@ -41,7 +46,7 @@ class Transport(AioHttpTransport):
             )
             self.session._retry_connection = False  # Or it resends a lease or an update, unseen.
 
-    async def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:  # type: ignore[override]
+    async def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
         patience = options["patience"]
         try:
             async with asyncio.timeout(patience):
