@@ -1,0 +1,25 @@
+"""Queues, and publishing to them."""
+
+from pubsub.admin import Admin, AsyncAdmin, Depth, Waiting
+from pubsub.dead_letters import DeadLetter
+from pubsub.errors import InvalidItem, NotAnnounced, PublishError, QueueNotFound, StorageFull
+from pubsub.publisher import AsyncPublisher, Publisher
+from pubsub.queue import Queue
+from pubsub.stores.embedded import MemoryStorage
+
+__all__ = [
+    "Admin",
+    "AsyncAdmin",
+    "AsyncPublisher",
+    "DeadLetter",
+    "Depth",
+    "InvalidItem",
+    "MemoryStorage",
+    "NotAnnounced",
+    "PublishError",
+    "Publisher",
+    "Queue",
+    "QueueNotFound",
+    "StorageFull",
+    "Waiting",
+]

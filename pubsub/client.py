@@ -4,6 +4,7 @@ import asyncio
 import functools
 import os
 import weakref
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
@@ -23,7 +24,13 @@ class AsyncClient:
         self._settings = read_settings(**options)
         self._connections: dict[asyncio.AbstractEventLoop, Connection] = {}
         self._pid = os.getpid()
-        self._closed = False
+        self._closed = self._borrowed = False
+        self._requests: Counter[str] = Counter()
+
+    @property
+    def requests(self) -> int:
+        """The storage requests made so far."""
+        return sum(list(self._requests.values()))
 
     @classmethod
     def borrowing(cls, connection: Connection) -> Self:
@@ -31,6 +38,7 @@ class AsyncClient:
         settings = connection.settings
         client = cls(storage=settings.storage, bus=settings.bus or "none", create=settings.create)
         client._connections[asyncio.get_running_loop()] = connection
+        client._borrowed, client._requests = True, connection.requests
         return client
 
     def _connection(self) -> Connection:
@@ -45,7 +53,7 @@ class AsyncClient:
         return self._connections[loop]
 
     def _connect(self) -> Connection:
-        return Connection(self._settings)
+        return Connection(self._settings, self._requests)
 
     def _leave_parent(self) -> None:
         if self._pid != os.getpid():
@@ -54,6 +62,8 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Finish what is under way, then disconnect."""
+        if self._borrowed:
+            return
         self._closed = True
         self._leave_parent()
         if connection := self._connections.pop(asyncio.get_running_loop(), None):
@@ -80,6 +90,11 @@ class BlockingClient(Generic[A]):
         shell = cls.__new__(cls)
         shell._client, shell._loop = client, asyncio.get_running_loop()
         return shell
+
+    @property
+    def requests(self) -> int:
+        """The storage requests made so far."""
+        return self._client.requests
 
     def _wait(self, work: Coroutine[Any, Any, R]) -> R:
         return block_on(work, self._loop)

@@ -1,6 +1,7 @@
 """One event loop's connections to storage and the bus, and all that is under way on them."""
 
 import logging
+from collections import Counter
 from typing import Any
 
 from pubsub.announcer import PATIENCE, Announcer
@@ -16,8 +17,10 @@ log = logging.getLogger("wakeq.publisher")
 
 
 class Connection:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, requests: Counter[str]) -> None:
         self.settings = settings
+        self.requests = requests
+        """Storage requests made, by queue."""
         self.store, self.blobs = settings.storage.connect(create=settings.create)
         self.channel = Channel(settings.bus.connect()) if settings.bus else None
         self.puts = Tasks()
@@ -34,7 +37,8 @@ class Connection:
     def stored(self, queue: Queue[Any], *, only_existing: bool = False) -> StoredQueue:
         """With `only_existing`, a missing queue is not created, and reads as empty."""
         missing: OnMissing = "create" if self.settings.create else "raise"
-        return StoredQueue(queue, self.store, self.blobs, "empty" if only_existing else missing)
+        missing = "empty" if only_existing else missing
+        return StoredQueue(queue, self.store, self.blobs, missing, self.requests)
 
     def outbox(self, queue: Queue[Any], delay: int = 0) -> Outbox:
         key = queue.name, queue.shards, queue.format, delay

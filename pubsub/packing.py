@@ -101,7 +101,7 @@ class Packer(Generic[T]):
         self._bodies, self._own_ids, self._bytes = [], [], 0
         prefix, first = self._id_prefix, self._count
         ids = ids or [f"{prefix}-{n}" for n in range(first, first + len(bodies))]
-        traces = [self._trace for _ in ids] if self._trace else None
+        traces: list[str | None] | None = [self._trace] * len(ids) if self._trace else None
         parcels = fit(Pack(ids, self._clock(), bodies, traces, self._delay), self._queue.format)
         self._count += len(bodies)
         if all(parcel.text for parcel in parcels):

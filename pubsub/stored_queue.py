@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal, TypeVar
 
@@ -32,12 +33,19 @@ _RETRY = Backoff(0.05, 1)
 class StoredQueue:
     """Shards are created in order, so the first missing one ends the search for them."""
 
-    def __init__(self, queue: Queue[Any], store: QueueStore, blobs: BlobStore, missing: OnMissing):
+    def __init__(
+        self,
+        queue: Queue[Any],
+        store: QueueStore,
+        blobs: BlobStore,
+        missing: OnMissing,
+        requests: Counter[str],
+    ) -> None:
         self.queue, self.blobs = queue, blobs
         self._store, self._missing = store, missing
         self._creating = asyncio.Lock()
         self._creations = 0
-        self.requests = 0
+        self._requests = requests
 
     def name(self, shard: int) -> str:
         return self.queue.poison_name if shard == POISON else self.queue.shard_name(shard)
@@ -143,7 +151,7 @@ class StoredQueue:
         deadline = monotonic() + patience
         failures = 0
         while True:
-            self.requests += 1
+            self._requests[self.queue.name] += 1
             creations = self._creations
             try:
                 return await request()

@@ -100,7 +100,7 @@ async def invoke(pool: ThreadPool, fn: Callable[..., Any], *args: Any) -> Any:
     try:
         if is_async(fn):
             return await fn(*args)
-        result = await asyncio.get_running_loop().run_in_executor(pool, _guard, fn, *args)
+        result = await asyncio.get_running_loop().run_in_executor(pool, guarded, fn, *args)
         return await result if inspect.isawaitable(result) else result
     except _UNRULY as error:
         task = asyncio.current_task()
@@ -109,7 +109,7 @@ async def invoke(pool: ThreadPool, fn: Callable[..., Any], *args: Any) -> Any:
         raise _tamed(fn, error) from error
 
 
-def _guard(fn: Callable[..., Any], *args: Any) -> Any:
+def guarded(fn: Callable[..., Any], *args: Any) -> Any:
     try:
         return fn(*args)
     except (*_UNRULY, StopIteration) as error:  # A future refuses to hold a StopIteration.
@@ -143,7 +143,7 @@ async def invoke_on(fiber: TakesTasks, fn: Callable[..., Any], *args: Any) -> No
 
     def task() -> Awaitable[None] | None:
         try:
-            result = _guard(fn, *args)
+            result = guarded(fn, *args)
             if inspect.isawaitable(result):
                 finishing = finish(result)
                 weakref.finalize(finishing, fail_if_dropped, result).atexit = False

@@ -1,0 +1,191 @@
+"""The listener: where handlers are declared, and what runs them."""
+
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, Unpack
+
+from listener.handling.handler import Batching, Handler
+from listener.options import Handling, HandlingOptions, Pace, whole
+from listener.queue_listener import QueueListener
+from listener.serving import Plan, Serving
+from listener.signals import run_until_signalled
+from listener.waking.worker_rules import WorkerRule, default_rule
+from pubsub.dead_letters import DeadLetter
+from pubsub.publisher import AsyncPublisher, Publisher
+from pubsub.queue import Queue
+from pubsub.settings import Options, Settings, check_names, read_settings
+from triggers.audience import Audience
+from triggers.errors import ConfigurationError
+from triggers.runtime.clock import Duration, seconds
+from triggers.runtime.loop_thread import call_on, running_loop
+
+T = TypeVar("T")
+R = TypeVar("R")
+P = ParamSpec("P")
+Hook = TypeVar("Hook", bound=Callable[[], object])
+DeadLetterHook = TypeVar("DeadLetterHook", bound=Callable[[DeadLetter], object])
+
+
+class Registrar(Generic[T]):
+    """The decorator that `on` gives. It returns the function unchanged."""
+
+    def __init__(self, register: Callable[[Callable[..., Any]], None]) -> None:
+        self._register = register
+
+    def __call__(self, fn: Callable[Concatenate[T, P], R]) -> Callable[Concatenate[T, P], R]:
+        self._register(fn)
+        return fn
+
+
+class Listener:
+    """One for each process: one subscription, and any number of queues.
+
+    Settings are read when it starts, so importing a module that declares one needs none.
+    """
+
+    def __init__(
+        self,
+        *,
+        max_idle: Duration = 5,
+        min_interval: Duration = 0.025,
+        max_interval: Duration | None = None,
+        batch_size: int = 32,
+        workers: WorkerRule = default_rule,
+        shutdown_timeout: Duration = 25,
+        subscription: str | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        check_names(options)
+        self._options, self._subscription = options, subscription
+        self._plan = Plan(
+            Pace.checked(max_idle, min_interval, max_interval, batch_size, workers),
+            seconds(shutdown_timeout, "shutdown_timeout"),
+        )
+        self._serving: Serving | None = None
+        self._has_served = self._stop_on_start = False
+
+    def on(
+        self,
+        queue: Queue[T],
+        *,
+        output: Queue[Any] | None = None,
+        serial_by: Callable[[T], Hashable] | None = None,
+        **options: Unpack[HandlingOptions],
+    ) -> Registrar[T]:
+        """Make a `def` or `async def` the handler of each item of `queue`."""
+        if not isinstance(output, Queue | None):
+            raise TypeError(f"output must be a Queue, not {type(output).__name__}")
+        if not (serial_by is None or callable(serial_by)):
+            raise TypeError(f"serial_by must be a function from an item to a key: {serial_by!r}")
+        listener, handling = self[queue], Handling.checked(**options)
+        return Registrar(
+            lambda fn: listener._set_handler(queue, Handler(fn, output, serial_by), handling)
+        )
+
+    def on_batch(
+        self,
+        queue: Queue[T],
+        *,
+        size: int = 500,
+        max_wait: Duration = 0.1,
+        **options: Unpack[HandlingOptions],
+    ) -> Registrar[list[T]]:
+        """Handle lists of up to `size` items. A list that fails is halved until its culprits show.
+
+        `concurrency` counts lists, and is 4 unless given.
+        """
+        options.setdefault("concurrency", 4)
+        listener, handling = self[queue], Handling.checked(**options)
+        batching = Batching(whole(size, "size", 100_000), seconds(max_wait, "max_wait"))
+        return Registrar(
+            lambda fn: listener._set_handler(queue, Handler(fn, batching=batching), handling)
+        )
+
+    def __getitem__(self, queue: Queue[T]) -> QueueListener[T]:
+        if not isinstance(queue, Queue):
+            raise TypeError(f"expected a Queue, not {type(queue).__name__}")
+        queues = self._plan.queues
+        return queues.get(queue.name) or queues.setdefault(
+            queue.name, QueueListener(queue, self._consumer_added)
+        )
+
+    @property
+    def queues(self) -> list[QueueListener[Any]]:
+        """Those that have a handler or an observer."""
+        return [queue for queue in list(self._plan.queues.values()) if queue._is_wanted()]
+
+    @property
+    def events(self) -> Audience:
+        """`app.events.subscribe(observer, *types)` observes the bus on this subscription."""
+        return self._plan.audience
+
+    @property
+    def publisher(self) -> Publisher:
+        """For `def` handlers. It shares the running listener's connections."""
+        return self._serving.publisher if self._serving else self._own_publisher
+
+    @property
+    def async_publisher(self) -> AsyncPublisher:
+        """For `async def` handlers, while the listener runs."""
+        if not self._serving:
+            raise RuntimeError("the listener is not running; make an AsyncPublisher of your own")
+        return self._serving.async_publisher
+
+    def on_startup(self, hook: Hook) -> Hook:
+        """Call `hook()` before the first read. If it raises, the listener does not start."""
+        self._plan.startup_hooks.append(hook)
+        return hook
+
+    def on_shutdown(self, hook: Hook) -> Hook:
+        """Call `hook()` after the last handler. Later hooks run first."""
+        self._plan.shutdown_hooks.append(hook)
+        return hook
+
+    def on_dead_letter(self, hook: DeadLetterHook) -> DeadLetterHook:
+        """Call `hook(letter)` at least once for each dead letter, after it is stored."""
+        self._plan.dead_letter_hooks.append(hook)
+        return hook
+
+    def run(self) -> None:
+        """Serve until `stop`, SIGINT or SIGTERM. A second signal exits at once."""
+        if running_loop():
+            raise RuntimeError("an event loop is already running here: use `await app.serve()`")
+        run_until_signalled(self.serve, self.stop)
+
+    async def serve(self) -> None:
+        """Serve until `stop` or cancellation. Raises `ConfigurationError` if it never can."""
+        await self._serve(self._settings(), lambda error: None)
+
+    def stop(self) -> None:
+        """Begin to shut down, from any thread. `run` or `serve` returns when that is done."""
+        self._stop_on_start = not self._has_served
+        if serving := self._serving:
+            call_on(serving.loop, serving.stopping.set)
+
+    def _settings(self) -> Settings:
+        return read_settings(subscription=self._subscription, **self._options)
+
+    async def _serve(
+        self, settings: Settings, on_handler_error: Callable[[BaseException], None]
+    ) -> None:
+        if self._serving:
+            raise RuntimeError("this listener is already running")
+        if not (self._plan.queues or self.events.types() or self._plan.startup_hooks):
+            raise ConfigurationError("The listener has no queue: add a handler with @app.on(queue)")
+        self._serving = serving = Serving(self._plan, settings, on_handler_error)
+        self._has_served = True
+        if self._stop_on_start:
+            self._stop_on_start = False
+            serving.stopping.set()
+        try:
+            await serving.run()
+        finally:
+            self._serving = None
+
+    @cached_property
+    def _own_publisher(self) -> Publisher:
+        return Publisher(**self._options)
+
+    def _consumer_added(self) -> None:
+        if serving := self._serving:
+            call_on(serving.loop, serving.open_queues)

@@ -1,0 +1,1 @@
+"""Runs users' handlers and observers on items."""

@@ -1,0 +1,1 @@
+"""Leased messages, from their arrival to their deletion."""

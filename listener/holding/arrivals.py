@@ -1,0 +1,117 @@
+"""Gets a leased message ready to run: its verdict, its notes and its blob."""
+
+import asyncio
+import contextlib
+import logging
+import math
+
+from listener.handling.slots import Slots
+from listener.holding.fate import (
+    WIDEST_SPLIT,
+    Failure,
+    GiveBack,
+    Verdict,
+    triage,
+    triage_unwritable,
+)
+from listener.holding.flow import MAX_HELD_BYTES
+from listener.holding.held import Held
+from listener.holding.leases import Leases
+from listener.host import Host
+from pubsub.errors import BlobNotFound
+from pubsub.stored_queue import StoredQueue
+from triggers.runtime.tasks import Signal, Tasks
+
+log = logging.getLogger("wakeq.listener")
+
+_CRASHED = "its process died, or its lease ran out, on every attempt"
+_NO_BLOB = "its blob is gone; a duplicate of this message may already have been handled"
+
+
+class Arrivals:
+    def __init__(
+        self,
+        stored: StoredQueue,
+        leases: Leases,
+        slots: Slots,
+        solo_slots: Slots,
+        max_attempts: int,
+        host: Host,
+    ) -> None:
+        self._stored, self._leases, self._host = stored, leases, host
+        self._slots, self._solo_slots, self._max_attempts = slots, solo_slots, max_attempts
+        self._tasks = Tasks(host.fail)
+        self._in_order = asyncio.Lock() if slots.keeps_order else contextlib.nullcontext()
+        self._unready: dict[Held, None] = {}
+        self._loaded: dict[Held, int] = {}
+        self._some_closed = Signal()
+        self._stopped = False
+        self.waiting = 0
+        """Items that have arrived and have not yet reached the slots."""
+
+    def admit(self, held: Held) -> None:
+        judge = triage if held.writable else triage_unwritable
+        verdict = judge(held.pack, held.reads, self._max_attempts)
+        if verdict is Verdict.DEAD:
+            held.set_back(Failure(_CRASHED, final=True, ran=False))
+        elif verdict is Verdict.SPLIT:
+            held.set_back(GiveBack(math.ceil(held.size / WIDEST_SPLIT)))
+        elif self._stopped:
+            held.set_back(GiveBack(held.size))
+        elif verdict is not Verdict.RUN or held.pack.blob or self._must_queue():
+            self._unready[held] = None
+            self.waiting += held.size
+            solo = verdict is Verdict.RUN_ALONE
+            self._tasks.spawn(self._run_alone(held) if solo else self._prepare(held, verdict))
+        else:
+            self._slots.add(held)
+
+    def closed(self, held: Held) -> None:
+        self._loaded.pop(held, None)
+        self._some_closed.notify()
+
+    async def stop(self) -> None:
+        """Give back all that has not reached the slots, and all that arrives from now on."""
+        self._stopped = True
+        unready, self._unready = self._unready, {}
+        for held in unready:
+            held.set_back(GiveBack(held.size))
+        await self._tasks.cancel()
+
+    def _must_queue(self) -> bool:
+        return self._slots.keeps_order and bool(self._unready)
+
+    async def _prepare(self, held: Held, verdict: Verdict) -> None:
+        async with self._in_order:
+            if verdict is Verdict.NOTE_AND_RUN:
+                await self._leases.write_notes(held)
+            while self._loaded and sum(self._loaded.values()) + held.bytes > MAX_HELD_BYTES:
+                await self._some_closed.wait()
+            await self._hand_over(held, self._slots)
+
+    async def _run_alone(self, held: Held) -> None:
+        name = self._stored.queue.name
+        log.warning("Message %s of queue %r may have caused a crash; it runs alone", held.id, name)
+        async with self._host.solitude.alone():
+            held.pack.alone = True
+            await self._leases.write_notes(held)
+            await self._hand_over(held, self._solo_slots)
+            # Until it is gone, the next suspect's crash would be laid at its door.
+            while not held.closed:
+                await self._some_closed.wait()
+
+    async def _hand_over(self, held: Held, slots: Slots) -> None:
+        if held.pack.blob and not held.closed:
+            self._loaded[held] = held.bytes
+            await self._leases.guard(held, lambda: self._load_blob(held))
+        del self._unready[held]
+        self.waiting -= held.size
+        if held.pack.bodies or held.closed:
+            slots.add(held)
+            slots.fill()
+        else:
+            held.set_back(Failure(_NO_BLOB, final=True, ran=False))
+
+    async def _load_blob(self, held: Held) -> None:
+        with contextlib.suppress(BlobNotFound):
+            held.pack.bodies = [await self._stored.get_blob(held.pack.blob or "")]

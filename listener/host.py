@@ -1,0 +1,22 @@
+"""What all the queues of one running listener share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from listener.handling.solitude import Solitude
+from listener.options import Pace
+from pubsub.connection import Connection
+from pubsub.dead_letters import DeadLetter
+from triggers.runtime.pool import ThreadPool
+
+
+@dataclass(frozen=True)
+class Host:
+    connection: Connection
+    pace: Pace
+    fail: Callable[[BaseException], None]
+    """Stops the listener with an error that trying again will not mend."""
+    dead_letter_hooks: Sequence[Callable[[DeadLetter], object]]
+    on_handler_error: Callable[[BaseException], None]
+    pool: ThreadPool = field(default_factory=lambda: ThreadPool(name="wakeq-handler"))
+    solitude: Solitude = field(default_factory=Solitude)

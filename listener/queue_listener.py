@@ -1,0 +1,171 @@
+"""One queue of a listener, as users see it: observers, hooks and state."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
+from threading import Lock
+from typing import Any, Generic, TypeVar
+
+from listener.drain import Drain
+from listener.handling.handler import Handler
+from listener.host import Host
+from listener.options import Handling, whole
+from listener.state import Link, QueueState
+from listener.waking.lookout import MAX_WORKERS, STOP, Stop
+from pubsub.queue import Queue
+from triggers.observers import Feed, Observer, Subscription
+from triggers.runtime.clock import Duration, seconds
+from triggers.runtime.loop_thread import call_on
+from triggers.runtime.tasks import TakesTasks, Tasks, invoke
+
+log = logging.getLogger("wakeq.listener")
+
+T = TypeVar("T")
+Verdict = Duration | Stop | None
+EmptyHook = TypeVar("EmptyHook", bound=Callable[[int], Verdict | Awaitable[Verdict]])
+WorkHook = TypeVar("WorkHook", bound=Callable[[], object])
+
+
+class QueueListener(Generic[T]):
+    """What `app[queue]` gives. Any thread may use it, before or while the listener runs."""
+
+    def __init__(self, queue: Queue[T], on_consumer: Callable[[], None]) -> None:
+        self.queue = queue
+        self.handler: Handler | None = None
+        self.handling = Handling.checked()
+        self._on_consumer = on_consumer
+        self._feeds: tuple[Feed, ...] = ()
+        self._feeds_lock = Lock()
+        self._empty_hooks: list[Callable[[int], object]] = []
+        self._work_hooks: list[Callable[[], object]] = []
+        self._first_workers = 0
+        self._running: tuple[Drain, Host] | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._hook_calls = Tasks()
+
+    def subscribe(
+        self, observer: Observer[T] | Callable[[T], object], *, fiber: TakesTasks | None = None
+    ) -> Subscription:
+        """Give each item to `observer` too. An item is settled only when all have returned."""
+        feed = Feed(observer, fiber, self._unsubscribe)
+        with self._feeds_lock:
+            self._feeds += (feed,)
+            self._share_feeds()
+        self._on_consumer()
+        return feed
+
+    def on_queue_empty(self, hook: EmptyHook) -> EmptyHook:
+        """Call `hook(idle_count)` after a worker's empty read.
+
+        It may return the delay before that worker's next read, or `STOP`.
+        """
+        self._empty_hooks.append(hook)
+        return hook
+
+    def on_work_detected(self, hook: WorkHook) -> WorkHook:
+        """Call `hook()` when the queue was empty and now has work."""
+        self._work_hooks.append(hook)
+        return hook
+
+    def start(self, workers: int = 1) -> None:
+        """Wake with this many workers, now or as soon as the listener runs."""
+        whole(workers, "workers", MAX_WORKERS)
+        if self._loop and self._running:
+            lookout = self._running[0].lookout
+            call_on(self._loop, lambda: lookout.start(workers))
+        else:
+            self._first_workers = workers
+
+    def query_state(self) -> QueueState:
+        if not self._running:
+            return QueueState(self.queue.name)
+        drain, host = self._running
+        lookout = drain.lookout
+        link: Link = "up" if lookout.link_is_up and self._loop else "down"
+        return QueueState(
+            self.queue.name,
+            lookout.state,
+            link if host.connection.channel else "none",
+            lookout.depth,
+            lookout.depth_items,
+            lookout.workers,
+            lookout.peak_workers,
+            len(drain.leases.held),
+            host.connection.requests[self.queue.name],
+            lookout.triggers,
+            **asdict(drain.leases.tally),
+        )
+
+    def _set_handler(self, queue: Queue[T], handler: Handler, handling: Handling) -> None:
+        if self.handler:
+            raise ValueError(
+                f"Queue {queue.name!r} already has the handler {self.handler.name}; "
+                "for more than one consumer, use app[queue].subscribe"
+            )
+        if self._loop:
+            raise RuntimeError(f"Queue {queue.name!r} is running, so it cannot take a handler")
+        self.queue, self.handler, self.handling = queue, handler, handling
+        self._on_consumer()
+
+    def _is_wanted(self) -> bool:
+        return bool(self.handler or self._feeds)
+
+    def _open(self, host: Host) -> Drain:
+        drain = Drain(self.queue, self.handler, self.handling, host)
+        drain.lookout.on_empty = lambda idle: self._queue_was_empty(host, idle)
+        drain.lookout.on_work = lambda: self._work_detected(host)
+        with self._feeds_lock:
+            self._running, self._loop = (drain, host), asyncio.get_running_loop()
+            drain.consumers.feeds = self._feeds
+        drain.lookout.open()
+        if self._first_workers:
+            drain.lookout.start(self._first_workers)
+            self._first_workers = 0
+        return drain
+
+    async def _close(self, timeout: float, failure: Callable[[], BaseException | None]) -> None:
+        assert self._running
+        drain, host = self._running
+        try:
+            await drain.stop(timeout)
+        finally:
+            self._loop = None
+        for feed in self._feeds:
+            error = failure()
+            last_word = feed.error(host.pool, error) if error else feed.completed(host.pool)
+            self._hook_calls.spawn(last_word)
+        await self._hook_calls.join(5)
+        await self._hook_calls.cancel(1)
+
+    def _unsubscribe(self, feed: Feed) -> None:
+        with self._feeds_lock:
+            self._feeds = tuple(other for other in self._feeds if other is not feed)
+            self._share_feeds()
+
+    def _share_feeds(self) -> None:
+        if self._running:
+            drain = self._running[0]
+            drain.consumers.feeds = self._feeds
+            call_on(self._loop, drain.lookout.room.notify)
+
+    async def _queue_was_empty(self, host: Host, idle: int) -> float | Stop | None:
+        chosen: float | Stop | None = None
+        for hook in self._empty_hooks:
+            try:
+                answer = await invoke(host.pool, hook, idle)
+                if answer is not None:
+                    chosen = STOP if answer is STOP else seconds(answer, "a hook's delay")
+            except Exception:
+                log.exception("A queue-empty hook of queue %r failed", self.queue.name)
+        return chosen
+
+    def _work_detected(self, host: Host) -> None:
+        async def call(hook: Callable[[], Any]) -> None:
+            try:
+                await invoke(host.pool, hook)
+            except Exception:
+                log.exception("A work-detected hook of queue %r failed", self.queue.name)
+
+        for hook in self._work_hooks:
+            self._hook_calls.spawn(call(hook))

@@ -1,0 +1,111 @@
+"""One run of a listener, from its start-up hooks to its shut-down hooks."""
+
+import asyncio
+import functools
+import logging
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from listener import telemetry
+from listener.drain import Drain
+from listener.host import Host
+from listener.options import Pace
+from listener.queue_listener import QueueListener
+from listener.waking.switchboard import Heard, Switchboard
+from pubsub.connection import Connection
+from pubsub.dead_letters import DeadLetter
+from pubsub.publisher import AsyncPublisher, Publisher
+from pubsub.settings import Settings
+from pubsub.stored_queue import all_of
+from triggers.audience import Audience
+from triggers.events import CloudQueueWorkDetectedTriggerEvent
+from triggers.runtime.tasks import invoke
+
+log = logging.getLogger("wakeq.listener")
+
+
+@dataclass
+class Plan:
+    """All that has been declared on a listener."""
+
+    pace: Pace
+    shutdown_timeout: float
+    queues: dict[str, QueueListener[Any]] = field(default_factory=dict)
+    audience: Audience = field(default_factory=Audience)
+    startup_hooks: list[Callable[[], object]] = field(default_factory=list)
+    shutdown_hooks: list[Callable[[], object]] = field(default_factory=list)
+    dead_letter_hooks: list[Callable[[DeadLetter], object]] = field(default_factory=list)
+
+
+class Serving:
+    def __init__(
+        self, plan: Plan, settings: Settings, on_handler_error: Callable[[BaseException], None]
+    ) -> None:
+        self._plan = plan
+        self.loop = asyncio.get_running_loop()
+        self.stopping = asyncio.Event()
+        self._failure: BaseException | None = None
+        connection = Connection(settings, Counter())
+        self._host = Host(
+            connection, plan.pace, self._fail, plan.dead_letter_hooks, on_handler_error
+        )
+        self._switchboard = Switchboard(connection, plan.audience, self._fail)
+        self._open: dict[str, QueueListener[Any]] = {}
+        self._started = False
+        self.async_publisher = AsyncPublisher.borrowing(connection)
+        self.publisher = Publisher.over(self.async_publisher)
+
+    async def run(self) -> None:
+        plan, host = self._plan, self._host
+        try:
+            for hook in plan.startup_hooks:
+                await invoke(host.pool, hook)
+            try:
+                with telemetry.reporting(lambda: [q.query_state() for q in [*self._open.values()]]):
+                    self._started = True
+                    self.open_queues()
+                    self._switchboard.open()
+                    await self.stopping.wait()
+            finally:
+                await self._shut_down()
+        finally:
+            await host.connection.close()
+        if self._failure:
+            raise self._failure
+
+    def open_queues(self) -> None:
+        """Start each queue that has a consumer by now."""
+        if not self._started or self.stopping.is_set():
+            return
+        for name, queue in list(self._plan.queues.items()):
+            if name not in self._open and queue._is_wanted():
+                drain = queue._open(self._host)
+                self._open[name] = queue
+                self._switchboard.connect(name, functools.partial(_hear, drain))
+                if drain.consumers.output:
+                    self._host.connection.open_early()
+
+    def _fail(self, error: BaseException) -> None:
+        self._failure = self._failure or error
+        self.stopping.set()
+
+    async def _shut_down(self) -> None:
+        self.stopping.set()
+        log.info("Stopping")
+        timeout = self._plan.shutdown_timeout
+        closing = [queue._close(timeout, lambda: self._failure) for queue in self._open.values()]
+        await all_of([*closing, self._switchboard.close()])
+        await self._plan.audience.finish(self._failure)
+        for hook in reversed(self._plan.shutdown_hooks):
+            try:
+                await invoke(self._host.pool, hook)
+            except Exception:
+                log.exception("A shut-down hook failed")
+
+
+def _hear(drain: Drain, event: Heard) -> None:
+    if isinstance(event, CloudQueueWorkDetectedTriggerEvent):
+        drain.flow.hint(event.payload_size, event.messages)
+    drain.lookout.hear(event)

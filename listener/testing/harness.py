@@ -1,0 +1,154 @@
+"""The test kit: a user's app, with memory for storage and a clock that moves when told to."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self, TypeVar
+
+from listener.app import Listener
+from listener.testing.recording import RecordingStorage
+from listener.testing.virtual_loop import VirtualLoop
+from pubsub.admin import AsyncAdmin
+from pubsub.connection import Connection
+from pubsub.dead_letters import DeadLetter, load_blob
+from pubsub.publisher import AsyncPublisher
+from pubsub.queue import Queue
+from pubsub.settings import Settings
+from pubsub.stores.base import MAX_VISIBILITY
+from triggers.memory import MemoryBus
+from triggers.runtime.clock import Duration, seconds
+
+T = TypeVar("T")
+
+_STEP = 0.05
+
+
+class Harness:
+    """Runs `app` only during its own calls, and ignores the app's and the environment's settings.
+
+    A handler's exception, other than `Retry` or `Reject`, is raised from the call during which it
+    happened, unless `raise_errors` is false. With `deliver_twice`, every item arrives again.
+    """
+
+    def __init__(self, app: Listener, *, deliver_twice: bool = False, raise_errors: bool = True):
+        self._app, self._raise_errors = app, raise_errors
+        self.errors: list[BaseException] = []
+        """Every exception that a handler has raised."""
+        self._raised = 0
+        self._storage = RecordingStorage(deliver_twice)
+        self._settings = Settings(self._storage, MemoryBus())
+        # On a thread of its own, so that async tests can use it too.
+        self._thread = ThreadPoolExecutor(1, "wakeq-harness")
+        self._loop = VirtualLoop(time.time())
+        self._serving = self._loop.create_task(app._serve(self._settings, self.errors.append))
+        try:
+            self._run(self._start())
+        except BaseException:
+            self._release()
+            raise
+
+    @property
+    def now(self) -> float:
+        """Seconds of virtual time since the harness was made."""
+        return self._loop.time()
+
+    def publish(self, queue: Queue[T], item: T, *, delay: Duration = 0) -> str:
+        return self._run(self._publisher.publish(queue, item, delay=delay))
+
+    def publish_many(
+        self, queue: Queue[T], items: Iterable[T], *, delay: Duration = 0, pack: bool = True
+    ) -> int:
+        return self._run(self._publisher.publish_many(queue, list(items), delay=delay, pack=pack))
+
+    def drain(self, limit: Duration = 2 * MAX_VISIBILITY) -> None:
+        """Run until the app's queues are empty, passing through delays and retries."""
+        self._run(self._drain(seconds(limit, "limit")))
+
+    def advance(self, duration: Duration) -> None:
+        """Run for this much virtual time."""
+        self._run(self._wait(seconds(duration, "duration")))
+
+    def outputs(self, queue: Queue[T]) -> list[T]:
+        """Every item published to `queue`, handled since or not: each id once, oldest first."""
+        return self._run(self._outputs(queue))
+
+    def dead_letters(self, queue: Queue[Any]) -> list[DeadLetter]:
+        return self._run(self._admin.dead_letters(queue))
+
+    def redrive(self, queue: Queue[Any]) -> int:
+        return self._run(self._admin.redrive(queue))
+
+    def close(self) -> None:
+        """Stop the app, which runs its shut-down hooks."""
+        if not self._loop.is_closed():
+            try:
+                self._run(self._stop())
+            finally:
+                self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        result = self._thread.submit(self._loop.run_until_complete, work).result()
+        if self._has_news():
+            first, self._raised = self.errors[self._raised], len(self.errors)
+            raise first
+        return result
+
+    def _has_news(self) -> bool:
+        return self._raise_errors and self._raised < len(self.errors)
+
+    def _release(self) -> None:
+        self._thread.shutdown()
+        self._loop.close()
+
+    async def _start(self) -> None:
+        self._connection = Connection(self._settings, Counter())
+        self._publisher = AsyncPublisher.borrowing(self._connection)
+        self._admin = AsyncAdmin.borrowing(self._connection)
+        await self._wait(0)
+
+    async def _stop(self) -> None:
+        await self._connection.close()
+        if not self._serving.done():
+            self._app.stop()
+            await self._serving
+
+    async def _wait(self, duration: float) -> None:
+        """Also waits for what is due at the end, `def` handlers included."""
+        await asyncio.wait([self._serving], timeout=duration)
+        while not self._serving.done():
+            await asyncio.wait([self._serving], timeout=0.001)
+            if not self._loop.busy_threads:
+                return
+        self._serving.result()
+
+    async def _drain(self, limit: float) -> None:
+        began = self.now
+        await self._wait(0)
+        while not self._has_news() and (busy := await self._busy_queues()):
+            if self.now - began > limit:
+                raise TimeoutError(f"After {limit:g} s there is still work in {', '.join(busy)}")
+            await self._wait(max(_STEP, min(60, (self.now - began) / 100)))
+
+    async def _busy_queues(self) -> list[str]:
+        return [
+            listener.queue.name
+            for listener in self._app.queues
+            if listener.query_state().held or (await self._admin.depth(listener.queue)).messages
+        ]
+
+    async def _outputs(self, queue: Queue[T]) -> list[T]:
+        names = {queue.shard_name(shard) for shard in range(queue.shards)}
+        bodies: dict[str, bytes] = {}
+        for name, pack in self._storage.log:
+            if name in names:
+                await load_blob(self._connection.stored(queue), pack)
+                bodies.update(zip(pack.ids, pack.bodies, strict=True))
+        return list(map(queue.codec.decode, bodies.values()))
