@@ -1,0 +1,1 @@
+"""Scales worker processes from zero."""
