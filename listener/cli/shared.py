@@ -1,0 +1,119 @@
+"""What the commands share: settings, failures, logging, and loading `worker:app`."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from listener.app import Listener
+
+_SETTINGS = {
+    "storage": "A connection string, an account URL or a folder.",
+    "bus": "A connection string, a namespace host, a folder or none.",
+    "topic": "The topic that carries triggers.",
+}
+
+
+class Failure(Exception):
+    """An expected failure: one line on standard error, and exit code 1."""
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+AppSpec = Annotated[
+    str, typer.Argument(metavar="MODULE:APP", help="The module and its Listener, as worker:app.")
+]
+LogLevelOption = Annotated[LogLevel, typer.Option(case_sensitive=False, help="The least to log.")]
+
+
+def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Add --storage, --bus and --topic. They set the variables, so child processes get them too."""
+
+    @functools.wraps(command)
+    def configured(**arguments: Any) -> None:
+        for name in _SETTINGS:
+            if (value := arguments.pop(name)) is not None:
+                os.environ[f"WAKEQ_{name.upper()}"] = value
+        command(**arguments)
+
+    added = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=typer.Option(None, help=f"{meaning}  [default: $WAKEQ_{name.upper()}]"),
+            annotation=str | None,
+        )
+        for name, meaning in _SETTINGS.items()
+    ]
+    own = inspect.signature(command, eval_str=True).parameters.values()
+    configured.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+    return configured
+
+
+@contextlib.contextmanager
+def reporting_failures() -> Iterator[None]:
+    """Turn `Failure`, `WakeqError` and `OSError` into a line. Anything else keeps its traceback."""
+    try:
+        yield
+    except Exception as error:
+        from triggers.errors import WakeqError
+        from triggers.runtime.text import printable
+
+        if not isinstance(error, Failure | WakeqError | OSError):
+            raise
+        print(f"wakeq: {printable(str(WakeqError(str(error))))}", file=sys.stderr)
+        sys.exit(1)
+
+
+def start_logging(level: LogLevel = LogLevel.INFO) -> None:
+    """Log to standard error, unless the application has set up logging of its own."""
+    import logging
+
+    logging.basicConfig(
+        level=max(logging.INFO, logging.getLevelNamesMapping()[level.name]),
+        format="%(asctime)s %(levelname)s %(name)s[%(process)d] %(message)s",
+    )
+    logging.getLogger("wakeq").setLevel(level.name)
+    logging.getLogger("azure").setLevel(logging.ERROR)
+
+
+def own_command(*arguments: str) -> list[str]:
+    """`wakeq ARGUMENTS`, for a child process. -P keeps the current folder from hiding wakeq."""
+    return [sys.executable, "-P", "-m", "listener.cli", *arguments]
+
+
+def load_app(spec: str) -> "Listener":
+    """Import `worker:app` from the current folder. The module's own errors keep their traceback."""
+    from listener.app import Listener
+
+    source, colon, attribute = spec.partition(":")
+    name = source.removesuffix(".py").removeprefix("./").replace("/", ".").replace("\\", ".")
+    attribute = attribute if colon else "app"
+    if not all(name.split(".")) or not attribute.isidentifier():
+        raise Failure(f"{spec!r} names no listener: give a module and a variable, as in worker:app")
+    sys.path.insert(0, os.getcwd())
+    try:
+        module = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise Failure(f"There is no module {name!r} in {os.getcwd()} or on Python's path") from None
+    app = getattr(module, attribute, None)
+    if not isinstance(app, Listener):
+        found = [key for key, value in vars(module).items() if isinstance(value, Listener)]
+        hint = f"try {name}:{found[0]}" if found else f"add `{attribute} = Listener()` to it"
+        raise Failure(f"Module {name!r} has no Listener named {attribute!r}: {hint}")
+    return app
