@@ -1,0 +1,92 @@
+"""The command: `python -m examples.billing --help`."""
+
+import os
+import secrets
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.progress import MofNCompleteColumn, Progress
+
+from examples.billing import transactions
+from examples.billing.crew import Crew, StageFailed
+from examples.billing.ledger import Ledger
+from examples.billing.queues import batches
+from examples.billing.run import admit, follow
+from examples.billing.statements import money
+from pubsub import Publisher
+from triggers import WakeqError
+
+PRICE = 0.004 / 10_000  # US dollars a request: Azure's list price in July 2024.
+LOSSES_SHOWN = 10
+
+
+def main(
+    file: Annotated[
+        Path | None,
+        typer.Argument(exists=True, dir_okay=False, help="A CSV: id, customer, service, amount."),
+    ] = None,
+    generate: Annotated[int, typer.Option(min=1, help="Transactions, if no file.")] = 100_000,
+    processors: Annotated[int, typer.Option(min=1, max=64)] = 2,
+    deadline: Annotated[float, typer.Option(min=0, help="In seconds.")] = 60,
+    out: Annotated[Path, typer.Option(file_okay=False)] = Path(".wakeq/billing"),
+) -> None:
+    """Bill a file of transactions. Exits with 1 if any is left unbilled."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        os.environ["BILLING_FOLDER"] = str(out)
+        os.environ.setdefault("WAKEQ_STORAGE", str(out.resolve() / "queues"))
+        if file is None:
+            file = out / "generated.csv"
+            transactions.generate(file, generate, seed=secrets.randbits(32))
+            print(f"Generated {file}")
+        all_billed = bill(file, out, processors, deadline)
+    except transactions.BadFile as error:
+        raise SystemExit(f"Nothing was billed. {file}, {error}") from None
+    except (StageFailed, WakeqError, OSError) as error:
+        raise SystemExit(f"The batch is not complete: {error}") from None
+    raise typer.Exit(0 if all_billed else 1)
+
+
+def bill(file: Path, out: Path, processors: int, deadline: float) -> bool:
+    began = time.monotonic()
+    with Ledger(out) as ledger, Publisher() as publisher:
+        batch = admit(file, ledger)
+        columns = *Progress.get_default_columns(), MofNCompleteColumn()
+        with Crew(processors) as crew, Progress(*columns) as bar:
+            task = bar.add_task("Billing")
+            publisher.publish(batches, batch)
+            for progress in follow(batch, ledger, crew):
+                bar.update(task, total=progress.size, completed=progress.settled)
+            took = time.monotonic() - began
+        all_billed = show_result(ledger, batch.id)
+        verdict = "met" if took <= deadline else "MISSED"
+        print(f"Time         {took:.1f} s; the deadline of {deadline:g} s was {verdict}")
+        show_cost(crew.requests + publisher.requests, crew.queues)
+    return all_billed
+
+
+def show_result(ledger: Ledger, batch: str) -> bool:
+    progress, losses = ledger.progress(batch), ledger.losses(batch)
+    statements = ledger.statements(batch)
+    before = progress.size - progress.billed - len(losses)
+    print(f"Transactions {progress.billed:,} billed now, {before:,} before, {len(losses):,} dead")
+    for loss in losses[:LOSSES_SHOWN]:
+        print(f"Dead letter  line {loss.line}, id {loss.id!r}: {loss.reason}")
+    if len(losses) > LOSSES_SHOWN:
+        print(f"             and {len(losses) - LOSSES_SHOWN:,} more")
+    print(f"Total        {money(ledger.total_cents(batch))}")
+    print(f"Statements   {statements if statements.exists() else 'none'}")
+    return not losses
+
+
+def show_cost(requests: int, queues: int) -> None:
+    polls = queues * 24 * 3600
+    print(f"Storage      {requests:,} requests, or ${requests * PRICE:.5f} on Azure")
+    print("Idle day     0 requests; on Azure, triggers need Service Bus, which has its own fee")
+    print(f"If polled    {polls:,} more a day, or ${polls * PRICE:.2f}, at one poll a second")
+
+
+if __name__ == "__main__":
+    typer.run(main)
