@@ -1,6 +1,7 @@
 """Slots for `serial_by`: items that share a key wait on that key's fiber."""
 
 import operator
+import time
 from collections.abc import Callable, Hashable
 from threading import Lock
 from typing import Any
@@ -8,15 +9,18 @@ from typing import Any
 from listener.fibers import LoopFiber
 from listener.handling.consumers import Consumers, Job, Overran
 from listener.handling.slots import Slots
-from listener.holding.held import Emitted, Held
+from listener.holding.held import Emitted
 from listener.host import Host
+
+_LOCK_RETRY = 0.001
 
 
 class SerialSlots(Slots):
-    """Each key has at most one item ready or running, so a hot key takes one slot.
+    """One item at a time owns a key, so a hot key takes one slot.
 
-    A key is in `_lanes` only while it has such an item. Later ones are tasks of its fiber, which
-    is paused until the one before has finished; a key that nothing waits for needs no fiber.
+    A key is in `_lanes` only while it is owned. Items that find it so become tasks of its fiber,
+    which is paused until the owner has finished, and then sends the next to the back of `ready`.
+    A key that nothing waits for needs no fiber.
     """
 
     keeps_order = True
@@ -34,32 +38,11 @@ class SerialSlots(Slots):
         self._lanes: dict[Hashable, LoopFiber | None] = {}
         self._lock = Lock()
         self._blocked = 0
+        self._take = self._take_unless_key_is_busy
 
     @property
     def blocked(self) -> int:
         return self._blocked
-
-    def add(self, held: Held) -> None:
-        lanes, item_of = self._lanes, self._consumers.item_of
-        for index in range(held.size):
-            try:
-                item = item_of((held, index, None))
-                key = self._key_of(item)
-                hash(key)
-            except Exception as error:
-                held.set_back(self._consumers.setback_for((held, index, None), error), [index])
-                continue
-            job = held, index, (item, key)
-            with self._lock:
-                if key not in lanes:
-                    lanes[key] = None
-                    self.ready.append(job)
-                    continue
-                if (lane := lanes[key]) is None:
-                    lane = lanes[key] = LoopFiber(dispatch=operator.call)
-                    lane.pause()
-                self._blocked += 1
-                lane.enqueue(self._admit, lane, job)
 
     def withdraw_all(self) -> list[Job]:
         with self._lock:
@@ -67,7 +50,39 @@ class SerialSlots(Slots):
             for lane in self._lanes.values():
                 while lane is not None and lane.queued:
                     lane.resume()
-        return super().withdraw_all()
+            return super().withdraw_all()
+
+    def _take_unless_key_is_busy(self) -> Job:
+        lanes = self._lanes
+        # Under the lock from the taking to the claiming, or a later item could get in between.
+        self._acquire()
+        try:
+            while True:
+                held, index, parsed = job = self.ready.popleft()
+                if parsed:
+                    return job
+                try:
+                    item = self._consumers.item_of(job)
+                    key = self._key_of(item)
+                    busy = key in lanes
+                except Exception as error:
+                    self._fail(job, error)
+                    continue
+                if not busy:
+                    lanes[key] = None
+                    return held, index, (item, key)
+                if (lane := lanes[key]) is None:
+                    lane = lanes[key] = LoopFiber(dispatch=operator.call)
+                    lane.pause()
+                self._blocked += 1
+                lane.enqueue(self._admit, lane, (held, index, (item, key)))
+        finally:
+            self._lock.release()
+
+    def _acquire(self) -> None:
+        # Threads that queue on a lock go on handing it round, and the GIL with it, for every item.
+        while not self._lock.acquire(False):
+            time.sleep(_LOCK_RETRY)
 
     def _admit(self, lane: LoopFiber, job: Job) -> None:
         lane.pause()
@@ -91,9 +106,11 @@ class SerialSlots(Slots):
 
     def _release(self, job: Job) -> None:
         if parsed := job[2]:
-            with self._lock:
-                lane = self._lanes[parsed[1]]
+            self._acquire()
+            try:
+                lane = self._lanes.pop(parsed[1])
                 if lane is not None and lane.queued:
+                    self._lanes[parsed[1]] = lane
                     lane.resume()
-                else:
-                    del self._lanes[parsed[1]]
+            finally:
+                self._lock.release()

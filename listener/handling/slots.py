@@ -28,6 +28,8 @@ class Slots:
         self._tasks = Tasks(host.fail)
         self._turn_ends = 0.0
         self.ready: deque[Job] = deque()
+        self._take: Callable[[], Job] = self.ready.popleft
+        """Gives the next job that may run, or raises `IndexError`."""
         self.active = self.finished = 0
         self.paused = False
 
@@ -104,7 +106,7 @@ class Slots:
             await self._loop.run_in_executor(self._host.pool, self._serve_on_thread)
 
     def _serve_on_thread(self) -> None:
-        take, run = self.ready.popleft, self._consumers.run_blocking
+        take, run = self._take, self._consumers.run_blocking
         while not self.paused:
             try:
                 job = take()
@@ -124,7 +126,7 @@ class Slots:
                 await self._next_turn()
                 continue
             try:
-                job = ready.popleft()
+                job = self._take()
             except IndexError:
                 return
             try:
