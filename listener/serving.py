@@ -62,14 +62,16 @@ class Serving:
         try:
             for hook in plan.startup_hooks:
                 await invoke(host.pool, hook)
-            try:
-                with telemetry.reporting(lambda: [q.query_state() for q in [*self._open.values()]]):
+            with telemetry.reporting(
+                lambda: [q.query_state() for q in [*self._open.values()]], host.connection.requests
+            ):
+                try:
                     self._started = True
                     self.open_queues()
                     self._switchboard.open()
                     await self.stopping.wait()
-            finally:
-                await self._shut_down()
+                finally:
+                    await self._shut_down()
         finally:
             await host.connection.close()
         if self._failure:

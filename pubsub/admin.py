@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from pubsub import wire
 from pubsub.client import AsyncClient, BlockingClient, blocking
 from pubsub.dead_letters import DeadLetter, Walk, letters_in, load_blob, read_leniently
-from pubsub.packing import Parcel
+from pubsub.packing import Parcel, fit
 from pubsub.queue import Queue
 from pubsub.settings import Options
 from pubsub.stored_queue import POISON, StoredQueue, all_of
@@ -84,7 +84,11 @@ class AsyncAdmin(AsyncClient):
                 if wanted.isdisjoint(pack.ids):
                     continue
                 await load_blob(stored, pack)
-            letters += letters_in(queue.name, pack)
+            letters += [
+                letter
+                for letter in letters_in(queue.name, pack)
+                if wanted is None or letter.id in wanted
+            ]
         return letters[:limit]
 
     async def redrive(self, queue: Queue[Any], ids: Collection[str] | None = None) -> int:
@@ -92,11 +96,14 @@ class AsyncAdmin(AsyncClient):
         outbox = self._connection().outbox(queue)
 
         async def requeue(message: Message, pack: Pack, walk: Walk) -> None:
-            if pack.death:
-                fresh = replace(pack, attempts=0, crashes=0, death=None)
-                stored = await outbox.store(fresh)
-            else:
-                stored, _ = await outbox.put(Parcel(pack, message.text))
+            if pack.death or pack.ids != [message.id]:
+                # It keeps its enqueue time, and is due now.
+                waited = max(0, round(wall_time() - pack.enqueued))
+                fresh = replace(pack, attempts=0, crashes=0, death=None, delay=waited)
+                parcels = fit(fresh, queue.format)
+            else:  # Bare or unreadable, and put here by another consumer.
+                parcels = [Parcel(pack, message.text)]
+            stored, _ = max(await all_of([outbox.put(parcel) for parcel in parcels]))
             await outbox.announcer.covered(stored)
             await walk.remove(message)
 
@@ -162,16 +169,23 @@ class AsyncAdmin(AsyncClient):
         ids: Collection[str] | None,
         act: Callable[[Message, Pack, Walk], Awaitable[None]],
     ) -> int:
-        wanted, total = _id_set(ids), 0
-        async with Walk(self._existing(queue)) as walk:
+        stored, wanted = self._existing(queue), _id_set(ids)
+
+        async def visit(message: Message, walk: Walk) -> int:
+            pack = read_leniently(message)
+            chosen = [n for n, id in enumerate(pack.ids) if wanted is None or id in wanted]
+            if not chosen:
+                return 0
+            # Another consumer may have put a whole pack here.
+            if others := sorted(set(range(len(pack))).difference(chosen)):
+                await stored.put_pack(POISON, pack.piece(others))
+            await act(message, pack.piece(chosen), walk)
+            return len(chosen)
+
+        total = 0
+        async with Walk(stored) as walk:
             async for page in walk.pages():
-                chosen = [
-                    (message, pack)
-                    for message, pack in zip(page, map(read_leniently, page), strict=True)
-                    if wanted is None or not wanted.isdisjoint(pack.ids)
-                ]
-                await all_of([act(message, pack, walk) for message, pack in chosen])
-                total += sum(len(pack) for _, pack in chosen)
+                total += sum(await all_of([visit(message, walk) for message in page]))
         return total
 
 

@@ -66,8 +66,13 @@ class AsyncClient:
             return
         self._closed = True
         self._leave_parent()
-        if connection := self._connections.pop(asyncio.get_running_loop(), None):
-            await connection.close()
+        connections, self._connections = self._connections, {}
+        for loop, connection in connections.items():
+            if loop is asyncio.get_running_loop():
+                await connection.close()
+            elif loop.is_running():
+                # Not awaited: that loop may end first.
+                asyncio.run_coroutine_threadsafe(connection.close(), loop)
 
     async def __aenter__(self) -> Self:
         self._connection()

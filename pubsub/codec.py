@@ -6,9 +6,10 @@ from collections import deque
 from typing import Any, Generic, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
-from pydantic_core import PydanticSerializationError, from_json, to_json
+from pydantic_core import from_json, to_json
 
 from pubsub.errors import InvalidItem
+from pubsub.likeness import difference, loss
 from triggers.runtime.text import describe
 
 T = TypeVar("T")
@@ -18,6 +19,11 @@ MAX_NESTING = 200
 """Set by pydantic's JSON parser."""
 
 _TAGGED = b"~"
+_MASK = b'"**********"'
+_USUAL_CAUSES = (
+    "Masked secrets, excluded fields, subclasses, look-alike members of a union, and tuples or "
+    "dates in untyped places do not survive JSON, and a validator runs again on arrival"
+)
 
 
 class Codec(Generic[T]):
@@ -34,8 +40,9 @@ class Codec(Generic[T]):
     def encode(self, item: T) -> bytes:
         try:
             body = self._to_json(item, by_alias=True, round_trip=True, warnings=False)
-            if len(body) > MAX_ITEM_BYTES or self._from_json(body, by_name=True) == item:
-                return _within_limit(body)
+            # A type's own `==` may overlook a field, which must not let a masked secret by.
+            if self._from_json(_within_limit(body), by_name=True) == item and _MASK not in body:
+                return body
         except InvalidItem:
             raise
         except Exception:
@@ -57,20 +64,20 @@ class Codec(Generic[T]):
         try:
             item = self._adapter.validate_python(given, by_name=True)
         except Exception as error:
-            raise InvalidItem(f"it is not of the queue's type: {describe(error)}") from None
-        problem = ""
+            raise InvalidItem(f"it is not of the queue's type: {_explain(error)}") from None
+        problem = None
         for tagged in (False,) if self._plain_json else (False, True):
             for by_alias in (True, False):
                 try:
                     body = self._dump(item, tagged=tagged, by_alias=by_alias)
-                    copy = self.decode(body)
-                    if copy == item:
-                        return body
-                    problem = problem or _difference(item, copy)
-                except (ValidationError, PydanticSerializationError, RecursionError) as error:
-                    problem = problem or _explain(error)
+                    changed = difference(item, self.decode(body))
+                    lost = loss(given, item)
                 except Exception as error:
-                    problem = problem or describe(error)
+                    problem = problem or _explain(error)
+                    continue
+                if not (changed or lost):
+                    return body
+                problem = problem or lost or f"{changed}. {_USUAL_CAUSES}"
         raise InvalidItem(f"it would not reach its handler unchanged: {problem}")
 
     def _dump(self, item: T, *, tagged: bool, by_alias: bool) -> bytes:
@@ -109,18 +116,6 @@ def _explain(error: Exception) -> str:
     if any(sign in text.lower() for sign in ("recursion", "depth exceeded", "circular")):
         return f"it contains itself, or is nested more than {MAX_NESTING} deep"
     return text
-
-
-def _difference(item: object, copy: object) -> str:
-    """Name what changed, but never a value: it may be a secret."""
-    if type(item) is not type(copy):
-        return f"a {type(item).__name__} would arrive as a {type(copy).__name__}"
-    before, after = (v if isinstance(v, dict) else getattr(v, "__dict__", {}) for v in (item, copy))
-    changed = [repr(key) for key, value in before.items() if after.get(key, ...) != value]
-    return (
-        f"{', '.join(changed[:5])[:200] or 'its value'} would differ. Masked secrets, excluded "
-        "fields, NaN, and tuples or dates in untyped places do not survive JSON"
-    )
 
 
 def _tag(value: Any) -> Any:

@@ -6,7 +6,8 @@ from typing import Any
 
 from pubsub.announcer import PATIENCE, Announcer
 from pubsub.outbox import Outbox
-from pubsub.queue import Queue
+from pubsub.puts import Puts
+from pubsub.queue import Queue, require_queue
 from pubsub.settings import Settings
 from pubsub.stored_queue import OnMissing, StoredQueue
 from triggers.channel import Channel
@@ -23,7 +24,7 @@ class Connection:
         """Storage requests made, by queue."""
         self.store, self.blobs = settings.storage.connect(create=settings.create)
         self.channel = Channel(settings.bus.connect()) if settings.bus else None
-        self.puts = Tasks()
+        self._puts = Puts()
         self._rings = Tasks()
         self._opening = Tasks()
         self._outboxes: dict[tuple[str, int, str, int], Outbox] = {}
@@ -36,17 +37,19 @@ class Connection:
 
     def stored(self, queue: Queue[Any], *, only_existing: bool = False) -> StoredQueue:
         """With `only_existing`, a missing queue is not created, and reads as empty."""
+        require_queue(queue)
         missing: OnMissing = "create" if self.settings.create else "raise"
         missing = "empty" if only_existing else missing
         return StoredQueue(queue, self.store, self.blobs, missing, self.requests)
 
     def outbox(self, queue: Queue[Any], delay: int = 0) -> Outbox:
+        require_queue(queue)
         key = queue.name, queue.shards, queue.format, delay
         if key not in self._outboxes:
             self._tidy()
             account = self.settings.storage.account
             announcer = Announcer(self.channel, self._rings, account, queue, delay)
-            self._outboxes[key] = Outbox(self.stored(queue), announcer, self.puts, delay)
+            self._outboxes[key] = Outbox(self.stored(queue), announcer, self._puts, delay)
         return self._outboxes[key]
 
     def _tidy(self) -> None:
@@ -62,8 +65,7 @@ class Connection:
 
     async def close(self) -> None:
         await self._opening.cancel()
-        await self.puts.join(PATIENCE)
-        await self.puts.cancel()
+        await self._puts.close(PATIENCE)
         await self._rings.join(PATIENCE)
         if self._rings:
             log.error("Closing with stored items that no trigger announced; run `wakeq notify`")

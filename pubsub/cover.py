@@ -50,6 +50,9 @@ class Cover:
 
     def stored(self, now: Instant) -> Stored:
         self._streaming = now.monotonic - self._latest.at.monotonic < _STREAM_GAP
+        if self.owed:
+            # If the wall clock steps back, what covers this store must still cover earlier ones.
+            now = now._replace(wall=max(now.wall, self._latest.at.wall))
         self._latest = Stored(self._latest.serial + 1, now)
         return self._latest
 

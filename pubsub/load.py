@@ -14,7 +14,7 @@ _MOST_BYTES = 4 * 1024 * 1024
 class Load:
     def __init__(self, outbox: Outbox) -> None:
         self.outbox = outbox
-        self._puts: deque[tuple[asyncio.Task[tuple[Stored, str]], int, int]] = deque()
+        self._puts: deque[tuple[asyncio.Future[tuple[Stored, str]], int, int]] = deque()
         self._bytes = 0
         self.failure: Exception | None = None
         self.latest: Stored | None = None
@@ -25,8 +25,7 @@ class Load:
         """Start to store these, waiting while too much is under way."""
         for parcel in parcels:
             size = sum(map(len, parcel.pack.bodies))
-            put = asyncio.get_running_loop().create_task(self.outbox.put(parcel))
-            self._puts.append((put, len(parcel.pack), size))
+            self._puts.append((self.outbox.put(parcel), len(parcel.pack), size))
             self._bytes += size
             await asyncio.sleep(0)
             while self._puts and (
@@ -45,7 +44,7 @@ class Load:
     async def _finish_oldest(self) -> None:
         put, items, size = self._puts[0]
         try:
-            stored, _ = await asyncio.shield(put)
+            stored, _ = await put
         except Exception as error:
             self.failure = self.failure or error
         else:

@@ -11,11 +11,11 @@ from pubsub.announcer import Announcer
 from pubsub.cover import Stored
 from pubsub.errors import NotAnnounced
 from pubsub.packing import Parcel, fit
+from pubsub.puts import Puts, resolve
 from pubsub.stored_queue import StoredQueue, all_of
 from pubsub.wire import MAX_PACK_ITEMS, Pack
 from triggers.events import MAX_COVER
 from triggers.runtime.backoff import rng
-from triggers.runtime.tasks import Tasks
 
 _SHARED_PUTS = 4
 _SHARED_BYTES = 256 * 1024
@@ -30,9 +30,9 @@ class _Waiting(NamedTuple):
 class Outbox:
     """Nothing waits for company: items share a message only while earlier puts are under way."""
 
-    def __init__(self, stored: StoredQueue, announcer: Announcer, tasks: Tasks, delay: int) -> None:
+    def __init__(self, stored: StoredQueue, announcer: Announcer, puts: Puts, delay: int) -> None:
         self.announcer = announcer
-        self._stored, self._tasks, self.delay = stored, tasks, delay
+        self._stored, self._puts, self.delay = stored, puts, delay
         self._waiting: deque[_Waiting] = deque()
         self._senders = 0
         self._sender_starting = False
@@ -40,8 +40,11 @@ class Outbox:
         self._shards: Iterator[int] = (n % shards for n in itertools.count(rng.randrange(shards)))
         self._doubt: Stored | None = None
 
-    async def put(self, parcel: Parcel) -> tuple[Stored, str]:
-        """Store one message and start to cover it. Also gives the message's id."""
+    def put(self, parcel: Parcel) -> asyncio.Future[tuple[Stored, str]]:
+        """Start to store one message, and then to cover it. Also gives the message's id."""
+        return self._puts.start(lambda: self._put(parcel))
+
+    async def _put(self, parcel: Parcel) -> tuple[Stored, str]:
         shard = next(self._shards)
         try:
             message_id = await self._stored.put(shard, parcel, self.delay, self.ring_in_doubt)
@@ -54,8 +57,8 @@ class Outbox:
         """Store a pack's items, perhaps beside others, and start to cover them."""
         size = sum(map(len, pack.bodies))
         if pack.blob or size > _SHARED_BYTES or b"\n" in pack.bodies[0]:
-            return await self._put_all(pack)
-        outcome: asyncio.Future[Stored] = asyncio.get_running_loop().create_future()
+            return await self._puts.start(lambda: self._put_all(pack))
+        outcome: asyncio.Future[Stored] = self._puts.outcome()
         self._waiting.append(_Waiting(pack, size, outcome))
         self._start_sender()
         return await outcome
@@ -74,26 +77,17 @@ class Outbox:
         if self._waiting and not self._sender_starting and self._senders < _SHARED_PUTS:
             self._senders += 1
             self._sender_starting = True
-            self._tasks.spawn(self._send_some())
+            self._puts.tasks.spawn(self._send_some())
 
     async def _send_some(self) -> None:
         self._sender_starting = False
         batch = self._take_batch()
         self._start_sender()
+        pack = _merge([waiting.pack for waiting in batch])
         try:
-            stored = await self._put_all(_merge([waiting.pack for waiting in batch]))
-        except Exception as error:
-            for waiting in batch:
-                if not waiting.outcome.done():
-                    waiting.outcome.set_exception(error)
-        else:
-            for waiting in batch:
-                if not waiting.outcome.done():
-                    waiting.outcome.set_result(stored)
+            await resolve([waiting.outcome for waiting in batch], lambda: self._put_all(pack))
         finally:
             self._senders -= 1
-            for waiting in batch:
-                waiting.outcome.cancel()
         self._start_sender()
 
     def _take_batch(self) -> list[_Waiting]:
@@ -111,7 +105,7 @@ class Outbox:
         pack.delay = self.delay
         parcels = fit(pack, self._stored.queue.format)
         # Whatever covers the latest store covers those before it.
-        return max(await all_of([self.put(parcel) for parcel in parcels]))[0]
+        return max(await all_of([self._put(parcel) for parcel in parcels]))[0]
 
 
 def _merge(packs: list[Pack]) -> Pack:

@@ -9,12 +9,11 @@ from pubsub import wire
 from pubsub.errors import InvalidItem
 from pubsub.queue import Queue
 from pubsub.stores.base import MAX_MESSAGE_BYTES
-from pubsub.wire import MAX_PACK_ITEMS, MAX_UNPACKED_BYTES, ROOM_FOR_NOTES, Pack
+from pubsub.wire import MAX_ID_LENGTH, MAX_PACK_ITEMS, MAX_UNPACKED_BYTES, ROOM_FOR_NOTES, Pack
 from triggers.runtime.text import describe
 
 T = TypeVar("T")
 
-MAX_ID_LENGTH = 256
 _LONGEST_TEXT = MAX_MESSAGE_BYTES - ROOM_FOR_NOTES
 _FULLEST = MAX_UNPACKED_BYTES * 3 // 4
 

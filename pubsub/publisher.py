@@ -1,8 +1,9 @@
 """Publishes items: each is stored, then covered by a trigger, before the call returns."""
 
+import contextlib
 import logging
 import math
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Iterable, Iterator
 from typing import Any, Literal, TypeVar, Unpack
 
 from pydantic import BaseModel
@@ -16,7 +17,7 @@ from pubsub.errors import InvalidItem, NotAnnounced, PublishError
 from pubsub.load import Load
 from pubsub.outbox import Outbox
 from pubsub.packing import Packer, fit, new_id, own_id
-from pubsub.queue import Queue
+from pubsub.queue import Queue, require_queue
 from pubsub.settings import Options
 from pubsub.stores.base import MAX_VISIBILITY
 from pubsub.wire import Pack
@@ -64,6 +65,8 @@ class AsyncPublisher(AsyncClient):
                     f"The item is not known to be stored in queue {queue.name!r}, though it may "
                     f"still run: {error}"
                 ) from error
+            if trace:
+                tracing.sent_one(key or item_id)
             await self._cover(outbox, stored, 1)
         return key or item_id
 
@@ -77,22 +80,25 @@ class AsyncPublisher(AsyncClient):
     ) -> int:
         """Stream items into the queue, many to a message. Returns how many.
 
+        An item waits until its message is full or `items` ends, so give a trickle to `publish`.
         If it stops midway, the `PublishError`'s `stored` says how far it got.
         """
+        require_queue(queue)
         with tracing.sending(queue.name) as trace:
             packer, load = await self._begin(queue, items, delay, pack, trace)
-            try:
-                if isinstance(items, AsyncIterable):
-                    async for item in items:
-                        if parcels := packer.add(item):
-                            await load.add(parcels)
-                else:
-                    for item in items:
-                        if parcels := packer.add(item):
-                            await load.add(parcels)
-            except Exception as error:
-                return await self._end(queue, packer, load, error)
-            return await self._end(queue, packer, load, None)
+            with _reporting(queue, load, trace):
+                try:
+                    if isinstance(items, AsyncIterable):
+                        async for item in items:
+                            if parcels := packer.add(item):
+                                await load.add(parcels)
+                    else:
+                        for item in items:
+                            if parcels := packer.add(item):
+                                await load.add(parcels)
+                except Exception as error:
+                    return await self._end(queue, packer, load, error)
+                return await self._end(queue, packer, load, None)
 
     async def notify(
         self, queue: Queue[Any], *, payload_size: int = 0, cover: Duration | None = None
@@ -121,8 +127,6 @@ class AsyncPublisher(AsyncClient):
         return connection
 
     def _outbox(self, queue: Queue[Any], delay: Duration) -> Outbox:
-        if not isinstance(queue, Queue):
-            raise TypeError(f"the first argument must be a Queue, not {type(queue).__name__}")
         wait = seconds(delay, "delay")
         if wait > MAX_VISIBILITY:
             raise ValueError(f"delay may be at most 7 days, not {wait:,.0f} seconds")
@@ -171,8 +175,26 @@ class AsyncPublisher(AsyncClient):
         raise _stopped_midway(queue, load, error) from error
 
 
+@contextlib.contextmanager
+def _reporting(queue: Queue[Any], load: Load, trace: str | None) -> Iterator[None]:
+    """Tell the span, and a cancellation or an interrupt, how far a load got."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception):
+            error.add_note(f"{_progress(queue, load)}; later ones may be too.")
+        raise
+    finally:
+        if trace:
+            tracing.sent_many(load.stored)
+
+
+def _progress(queue: Queue[Any], load: Load) -> str:
+    return f"The first {load.stored:,} items are stored in queue {queue.name!r}"
+
+
 def _stopped_midway(queue: Queue[Any], load: Load, error: Exception) -> PublishError:
-    known = f"The first {load.stored:,} items are stored in queue {queue.name!r}"
+    known = _progress(queue, load)
     rest = "later ones may be too" if load.failure else "no later one is"
     failure: PublishError
     if isinstance(error, InvalidItem):
@@ -199,18 +221,21 @@ class Publisher(BlockingClient[AsyncPublisher]):
     ) -> int:
         """Stream items into the queue, many to a message. Returns how many.
 
+        An item waits until its message is full or `items` ends, so give a trickle to `publish`.
         If it stops midway, the `PublishError`'s `stored` says how far it got.
         """
+        require_queue(queue)
         # The iterable is read on the caller's thread: a database cursor may work on no other.
         with tracing.sending(queue.name) as trace:
             packer, load = self._wait(self._client._begin(queue, items, delay, pack, trace))
-            try:
-                for item in items:
-                    if parcels := packer.add(item):
-                        self._wait(load.add(parcels))
-            except Exception as error:
-                return self._wait(self._client._end(queue, packer, load, error))
-            return self._wait(self._client._end(queue, packer, load, None))
+            with _reporting(queue, load, trace):
+                try:
+                    for item in items:
+                        if parcels := packer.add(item):
+                            self._wait(load.add(parcels))
+                except Exception as error:
+                    return self._wait(self._client._end(queue, packer, load, error))
+                return self._wait(self._client._end(queue, packer, load, None))
 
     notify = blocking(AsyncPublisher.notify)
     broadcast = blocking(AsyncPublisher.broadcast)

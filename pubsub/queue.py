@@ -59,7 +59,7 @@ class Queue(Generic[T]):
                 f"{name!r} is no queue name: use 3 to 63 letters, digits and single hyphens, "
                 "with no hyphen at either end"
             )
-        if not (isinstance(shards, int) and 1 <= shards <= MAX_SHARDS):
+        if not (type(shards) is int and 1 <= shards <= MAX_SHARDS):
             raise ValueError(f"shards must be from 1 to {MAX_SHARDS}, not {shards!r}")
         if format not in get_args(Format):
             raise ValueError(f"format must be one of {get_args(Format)}, not {format!r}")
@@ -92,3 +92,8 @@ class Queue(Generic[T]):
             return name
         digest = hashlib.sha256(self.name.encode()).hexdigest()[:8]
         return f"{self.name[:44].rstrip('-')}-{digest}-{suffix}"
+
+
+def require_queue(queue: object) -> None:
+    if not isinstance(queue, Queue):
+        raise TypeError(f"the first argument must be a Queue, not {type(queue).__name__}")

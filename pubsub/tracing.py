@@ -8,7 +8,10 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from pubsub.wire import MAX_TRACE_LENGTH
+
 _UNTRACED = contextlib.nullcontext()
+_ID, _COUNT = "messaging.message.id", "messaging.batch.message_count"
 
 
 def is_on() -> bool:
@@ -20,7 +23,8 @@ def current() -> str | None:
     """The current context as an item carries it: `traceparent`, then any `tracestate`."""
     carrier: dict[str, str] = {}
     TraceContextTextMapPropagator().inject(carrier)
-    return " ".join(carrier.values()) or None
+    whole = " ".join(carrier.values())
+    return (whole if len(whole) <= MAX_TRACE_LENGTH else carrier["traceparent"]) or None
 
 
 def sending(queue: str) -> AbstractContextManager[str | None]:
@@ -34,17 +38,21 @@ def _sending(queue: str) -> Iterator[str | None]:
         yield current()
 
 
+def sent_one(item_id: str) -> None:
+    trace.get_current_span().set_attribute(_ID, item_id)
+
+
+def sent_many(count: int) -> None:
+    trace.get_current_span().set_attribute(_COUNT, count)
+
+
 def processing(
     queue: str, ids: list[str], traces: list[str | None]
 ) -> AbstractContextManager[object]:
     """A span around a handler: a child of its item's publish, or linked to those of a batch."""
     origins = [_context(carried) for carried in dict.fromkeys(traces) if carried]
     links = [trace.Link(trace.get_current_span(origin).get_span_context()) for origin in origins]
-    about: dict[str, str | int] = (
-        {"messaging.message.id": ids[0]}
-        if len(ids) == 1
-        else {"messaging.batch.message_count": len(ids)}
-    )
+    about: dict[str, str | int] = {_ID: ids[0]} if len(ids) == 1 else {_COUNT: len(ids)}
     parent = origins[0] if len(origins) == 1 else Context()
     return _span("process", queue, trace.SpanKind.CONSUMER, parent, links, about)
 
@@ -78,5 +86,6 @@ def _span(
         try:
             yield
         except Exception as error:
-            span.set_attribute("error.type", type(error).__qualname__)
+            name = f"{type(error).__module__}.{type(error).__qualname__}"
+            span.set_attribute("error.type", name.removeprefix("builtins."))
             raise

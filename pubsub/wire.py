@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 import orjson
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
+from pydantic_core import from_json
 
 from pubsub.errors import InvalidItem, NewerFormat, Unreadable
 from pubsub.stores.base import MAX_MESSAGE_BYTES, Message
@@ -19,6 +20,8 @@ from triggers.runtime.text import describe
 VERSION = 1
 MAX_PACK_ITEMS = 1000
 MAX_UNPACKED_BYTES = 1024 * 1024
+MAX_ID_LENGTH = 256
+MAX_TRACE_LENGTH = 600
 ROOM_FOR_NOTES = 2048
 """What a publisher leaves free in a message, for a listener's notes on retries and failures."""
 
@@ -27,7 +30,10 @@ _LONGEST_PLAIN = 4096
 # XML forbids most of these, and a parser may rewrite a CR or trim the text's end.
 _UNSAFE_IN_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]")
 
-_Count = Annotated[int, Field(ge=0, lt=2**53)]
+# Whatever a header holds, one item's header must fit a message again, with larger counters.
+_Id = Annotated[str, Field(min_length=1, max_length=MAX_ID_LENGTH)]
+_Trace = Annotated[str, AfterValidator(lambda trace: trace[:MAX_TRACE_LENGTH])]
+_Count = Annotated[int, Field(ge=0), AfterValidator(lambda count: min(count, 2**31))]
 _Time = Annotated[float, Field(ge=0, lt=2**35)]
 
 
@@ -43,10 +49,10 @@ class Death:
 class Pack:
     """One message's items. All but `bodies` is the header, and the counters hold for every item."""
 
-    ids: Annotated[list[str], Field(min_length=1, max_length=MAX_PACK_ITEMS)]
+    ids: Annotated[list[_Id], Field(min_length=1, max_length=MAX_PACK_ITEMS)]
     enqueued: _Time
     bodies: list[bytes] = field(default_factory=list)
-    traces: list[str | None] | None = None
+    traces: list[_Trace | None] | None = None
     delay: _Count = 0
     attempts: _Count = 0
     """Attempts that have failed."""
@@ -161,7 +167,7 @@ def _bare_json(data: bytes) -> bytes:
 def _if_json(data: bytes) -> bytes | None:
     body = data.removeprefix(codecs.BOM_UTF8)
     try:
-        orjson.loads(body)
+        from_json(body)  # The parser that will read the item, so that the two agree.
     except ValueError:
         return None
     return body
