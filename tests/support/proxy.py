@@ -51,6 +51,10 @@ class Proxy:
         """Those requests, by operation."""
         return Counter(self._ask("counts"))
 
+    def latest(self, operation):
+        """When the last request of this operation arrived, by `time.monotonic`."""
+        return self._ask("latest", operation)
+
     def faults(self):
         """The faults dealt so far, by kind. "limited" counts the refusals of `limit`."""
         return Counter(self._ask("faults"))

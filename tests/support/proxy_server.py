@@ -57,10 +57,14 @@ class Rules:
 
     def __init__(self):
         self._counts, self._faults = Counter(), Counter()
+        self._latest = {}
         self.heal()
 
     def counts(self):
         return self._counts
+
+    def latest(self, operation):
+        return self._latest.get(operation)
 
     def faults(self):
         return self._faults
@@ -80,6 +84,7 @@ class Rules:
 
     def judge(self, operation, queue):
         self._counts[operation] += 1
+        self._latest[operation] = time.monotonic()
         if fault := self._choose_fault(operation) or self._admit(operation, queue):
             self._faults[fault if isinstance(fault, str) else fault[1]] += 1
         return fault
