@@ -89,6 +89,11 @@ class Leases:
                     *(held.id, self._name, error),
                 )
                 self._close(held)
+        except Exception:
+            # Its setbacks may be half stored, so it must never be settled.
+            if not held.closed:
+                self._close(held)
+            raise
 
     async def close(self, patience: float) -> None:
         """Save what has finished, and release the rest."""

@@ -143,3 +143,14 @@ def test_settings_are_needed_only_to_run():
 def test_a_listener_with_nothing_to_do_says_so(tmp_path):
     with pytest.raises(ConfigurationError, match=r"@app\.on"):
         Listener(storage=tmp_path).run()
+
+
+@virtual
+async def test_a_permanent_fault_while_settling_leaves_the_item_in_its_queue(world):
+    await world.publisher.publish_many(jobs, [0, 1])
+    app = world.listener(create=False)
+    app.on(jobs, max_attempts=1)(lambda item: 1 / item)
+    with pytest.raises(QueueNotFound, match="jobs-poison"):
+        await app.serve()
+    await asyncio.sleep(31)
+    assert b"0" in [item.body for item in await world.admin.peek(jobs)]
