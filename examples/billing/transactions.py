@@ -93,7 +93,7 @@ def _transaction(
             f"the amount {amount[:40]!r} is not like 1234.50 or -7,25: write at most nine digits "
             "and two decimals, with no currency or thousands separator",
         )
-    customer = unicodedata.normalize("NFC", customer)
+    customer = unicodedata.normalize("NFC", " ".join(customer.split()))  # One customer, one name.
     return Transaction(
         batch, line, id, customer, service.lower(), Decimal(amount.replace(",", "."))
     )
