@@ -1,0 +1,1 @@
+"""Runs real publishers and listeners on virtual time, under seeded faults."""

@@ -1,0 +1,86 @@
+"""Patches of the real code, each of which breaks one rule of the wake protocol."""
+
+import math
+from collections import Counter
+
+from listener.waking.lookout import Lookout
+from listener.waking.wake import Wake
+from pubsub.publisher import AsyncPublisher
+from pubsub.stored_queue import StoredQueue
+
+
+def no_wait_for_covers(patch):
+    may_sleep = Wake._may_sleep
+    patch(Wake, "_may_sleep", lambda wake, count: may_sleep(wake, count._replace(began=math.inf)))
+
+
+def only_the_last_cover_counts(patch):
+    extend = Wake._extend_cover
+
+    def replace(wake, now, cover, *, reading):
+        wake._covered_until = wake._read_until = -math.inf
+        extend(wake, now, cover, reading=reading)
+
+    patch(Wake, "_extend_cover", replace)
+
+
+def an_empty_read_for_the_count(patch):
+    async def visible(stored, shard, patience):
+        return len(await stored.peek(shard, 1))
+
+    patch(StoredQueue, "count", visible)
+
+
+def no_wake_on_resubscribing(patch):
+    link_up = Wake.link_up
+
+    def without_waking(wake, now):
+        wake._wake = lambda shards: None
+        link_up(wake, now)
+        del wake._wake
+
+    patch(Wake, "link_up", without_waking)
+
+
+def no_cover_on_resubscribing(patch):
+    patch("listener.waking.wake.MAX_COVER", 0)
+
+
+def a_reason_during_a_request_is_dropped(patch):
+    requests, hear = Counter(), Lookout.hear
+
+    def counted(request):
+        async def make(lookout):
+            requests[lookout] += 1
+            try:
+                return await request(lookout)
+            finally:
+                requests[lookout] -= 1
+
+        return make
+
+    def hear_if_free(lookout, event):
+        if not (requests[lookout] and hasattr(event, "cover")):
+            hear(lookout, event)
+
+    patch(Lookout, "_read", counted(Lookout._read))
+    patch(Lookout, "_count", counted(Lookout._count))
+    patch(Lookout, "hear", hear_if_free)
+
+
+def publish_returns_before_it_is_covered(patch):
+    async def no_wait(publisher, outbox, stored, items):
+        """The trigger is still sent, if the publisher lives."""
+
+    patch(AsyncPublisher, "_cover", no_wait)
+
+
+BROKEN_RULES = [
+    no_wait_for_covers,
+    only_the_last_cover_counts,
+    an_empty_read_for_the_count,
+    no_wake_on_resubscribing,
+    no_cover_on_resubscribing,
+    a_reason_during_a_request_is_dropped,
+    publish_returns_before_it_is_covered,
+]
