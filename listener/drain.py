@@ -47,7 +47,8 @@ class Drain:
         self.lookout = Lookout(stored, self, host.pace, handling, host.fail)
         self.consumers = Consumers(queue, handler, handling.timeout, host)
         self._slots, self._solo_slots = (
-            _slots_for(self.consumers, handling, host, self._room_changed) for _ in range(2)
+            _slots_for(self.consumers, handling, host, self._room_changed, solo)
+            for solo in (False, True)
         )
         host.solitude.admit(self._slots)
         self.leases = Leases(stored, handling, self.consumers.output, host, self)
@@ -194,11 +195,13 @@ class Drain:
 
 
 def _slots_for(
-    consumers: Consumers, handling: Handling, host: Host, on_room: Callable[[], None]
+    consumers: Consumers, handling: Handling, host: Host, on_room: Callable[[], None], solo: bool
 ) -> Slots:
     handler, common = consumers.handler, (consumers, handling.concurrency, host, on_room)
     if handler and handler.batching:
-        return BatchSlots(*common, handler.batching)
+        # No more items will join a message that runs alone, and all else waits for it.
+        batching = handler.batching._replace(max_wait=0) if solo else handler.batching
+        return BatchSlots(*common, batching)
     if handler and handler.serial_by:
         return SerialSlots(*common, handler.serial_by)
     return Slots(*common)
