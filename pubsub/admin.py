@@ -54,8 +54,17 @@ class AsyncAdmin(AsyncClient):
             messages, round(messages * per_message), await stored.count(POISON), len(counts)
         )
 
+    async def shards(self, queue: Queue[Any]) -> int:
+        """How many shards exist in storage: 0 if the queue does not."""
+        stored = self._existing(queue)
+        counts = await stored.count_all(0, search=True)
+        if not counts:
+            await stored.count(0)  # The search takes a refusal for absence; this raises it.
+        return len(counts)
+
     async def peek(self, queue: Queue[Any], limit: int = 32) -> list[Waiting]:
         """Items that are ready to run, from each shard's first 32 messages. Changes nothing."""
+        _check_limit(limit)
         stored = self._existing(queue)
         counts = await stored.count_all(1, search=True)
         waiting = [
@@ -76,6 +85,8 @@ class AsyncAdmin(AsyncClient):
         self, queue: Queue[Any], ids: Collection[str] | None = None, *, limit: int | None = None
     ) -> list[DeadLetter]:
         """All dead letters, or those with these ids, in which case large bodies are loaded too."""
+        if limit is not None:
+            _check_limit(limit)
         stored, wanted = self._existing(queue), _id_set(ids)
         letters: list[DeadLetter] = []
         for message in await self._dead_messages(stored, limit if wanted is None else None):
@@ -189,6 +200,11 @@ class AsyncAdmin(AsyncClient):
         return total
 
 
+def _check_limit(limit: int) -> None:
+    if not (isinstance(limit, int) and limit >= 0):
+        raise ValueError(f"limit must be a count of items, not {limit!r}")
+
+
 def _id_set(ids: Collection[str] | None) -> set[str] | None:
     if isinstance(ids, str):
         return {ids}
@@ -202,6 +218,7 @@ class Admin(BlockingClient[AsyncAdmin]):
         super().__init__(AsyncAdmin(**options))
 
     depth = blocking(AsyncAdmin.depth)
+    shards = blocking(AsyncAdmin.shards)
     peek = blocking(AsyncAdmin.peek)
     purge = blocking(AsyncAdmin.purge)
     dead_letters = blocking(AsyncAdmin.dead_letters)

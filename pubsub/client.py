@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from pubsub.connection import Connection
-from pubsub.settings import Options, read_settings
+from pubsub.settings import Options, check_names, read_settings
 from triggers.runtime.loop_thread import block_on, close_unattended, keep_from_children
 
 P = ParamSpec("P")
@@ -21,6 +21,7 @@ class AsyncClient:
     """Connects on first use, and anew in each event loop and each forked process."""
 
     def __init__(self, **options: Unpack[Options]) -> None:
+        check_names(options)
         self._settings = read_settings(**options)
         self._connections: dict[asyncio.AbstractEventLoop, Connection] = {}
         self._pid = os.getpid()

@@ -40,6 +40,9 @@ class Settings:
 def check_names(options: Options) -> None:
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    for switch in ("create", "websockets"):
+        if not isinstance(value := options.get(switch, True), bool):
+            raise TypeError(f"{switch} must be True or False, not {value!r}")
 
 
 def read_settings(*, subscription: str | None = None, **options: Unpack[Options]) -> Settings:

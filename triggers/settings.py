@@ -20,6 +20,8 @@ BUS_CHOICES = (
 
 _ROOTED_PATH = re.compile(r"[/\\.~]|[A-Za-z]:[/\\]")
 _RELATIVE_PATH = re.compile(r"[\w -]+[/\\][^=;:$%]*")
+# A key pasted on its own may begin with a slash.
+_HOLDS_A_KEY = re.compile(r"(?i)(AccountKey|SharedAccess\w+|sig)=|^[a-z0-9+/]{40,}==?$")
 _NAMESPACE = re.compile(r"(?i)(?:(?:sb|amqps|https)://)?([\w-]+\.servicebus\.[\w.-]+)(?::443)?/?")
 _TOPIC = re.compile(r"[a-z0-9]([a-z0-9._-]{0,258}[a-z0-9])?")
 
@@ -38,7 +40,7 @@ def as_folder(value: object) -> Path | None:
         exists = "=" not in value and os.path.isdir(value)
         if not (exists or _ROOTED_PATH.match(value) or _RELATIVE_PATH.fullmatch(value)):
             return None
-        if re.search(r"(?i)(AccountKey|SharedAccess\w+|sig)=", value):
+        if _HOLDS_A_KEY.search(value):
             return None
     elif not isinstance(value, os.PathLike):
         return None

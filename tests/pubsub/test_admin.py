@@ -1,0 +1,187 @@
+"""Looking into queues and repairing them."""
+
+import asyncio
+import random
+
+import pytest
+
+from listener import Delivery, Reject
+from pubsub import Admin, Depth, NotAnnounced, Publisher, Queue, wire
+from pubsub.wire import Death, Pack
+from tests.pubsub.publishing import packs_in, triggers_of
+from tests.support.virtual import virtual
+from triggers.errors import Unavailable, WakeqError
+
+jobs = Queue("jobs")
+LARGE = random.Random(0).randbytes(100_000).hex()
+
+
+def dead(n):
+    return wire.encode(Pack([f"d{n}"], 100 + n, [b" %d" % n], attempts=5, death=Death("no", 900)))
+
+
+async def bury(world, *texts):
+    await world.store.create(jobs.poison_name)
+    for text in texts:
+        await world.store.put(jobs.poison_name, text)
+
+
+async def reject(world, *items):
+    """Gives their ids, once a listener has made them dead letters."""
+    app = world.listener()
+
+    @app.on(jobs)
+    async def refuse(item):
+        raise Reject("no")
+
+    ids = [await world.publisher.publish(jobs, item) for item in items]
+    serving = world.serve(app)
+    await world.asleep(app)
+    app.stop()
+    await serving
+    return ids
+
+
+async def blob_count(world):
+    return len([blob async for blob in world.blobs.scan("jobs")])
+
+
+def test_a_queue_that_does_not_exist_is_empty(env, queue_name):
+    queue = Queue(queue_name, shards=2)
+    with Admin() as admin:
+        assert admin.depth(queue) == Depth(0, 0, 0, 1)
+        assert admin.peek(queue) == admin.dead_letters(queue) == []
+        acts = admin.purge, admin.redrive, admin.purge_dead, admin.clear_orphans
+        assert [act(queue) for act in acts] == [0] * 4
+
+
+def test_depth_peek_and_purge_reach_shards_that_the_caller_does_not_know(env, queue_name):
+    with Publisher() as publisher, Admin() as admin:
+        publisher.publish_many(Queue(queue_name, shards=3), range(3000))
+        publisher.publish(Queue(queue_name), -1, delay=600)
+        queue = Queue(queue_name)
+        assert admin.depth(queue) == Depth(messages=4, items=4000, dead_letters=0, shards=3)
+        assert len(admin.peek(queue, 5)) == 5
+        assert sorted(int(item.body) for item in admin.peek(queue, 9999)) == list(range(3000))
+        assert (admin.purge(queue), admin.depth(queue).messages) == (4, 0)
+
+
+async def test_more_dead_letters_than_one_peek_shows_are_listed_and_put_back(
+    any_storage, queue_name
+):
+    queue, (store, blobs) = Queue(queue_name), any_storage.connect()
+    await store.create(queue.poison_name)
+    await asyncio.gather(*(store.put(queue.poison_name, dead(n)) for n in range(40)))
+    await store.close()
+    await blobs.close()
+    with Admin(storage=any_storage, bus="none") as admin:
+        assert {letter.id for letter in admin.dead_letters(queue)} == {f"d{n}" for n in range(40)}
+        assert len(admin.dead_letters(queue, limit=35)) == 35
+        assert (admin.redrive(queue, "d39"), admin.purge_dead(queue, ["d0", "d9", "x"])) == (1, 2)
+        assert admin.depth(queue) == Depth(1, 1, 37, 1)
+
+
+@virtual
+async def test_peeking_shows_unreadable_messages_and_costs_no_attempt(world):
+    await world.store.create("jobs")
+    for text in ("not json", "wakeq:2:later"):
+        await world.store.put("jobs", text)
+    assert [item.body for item in await world.admin.peek(jobs)] == [b"not json", b"wakeq:2:later"]
+    assert [message.reads for message in await world.store.peek("jobs", 32)] == [0, 0]
+
+
+@virtual
+async def test_purging_a_queue_keeps_its_dead_letters(world):
+    await reject(world, 1)
+    await world.admin.purge(jobs)
+    assert (await world.admin.depth(jobs)).dead_letters == 1
+
+
+@virtual
+async def test_redriving_keeps_ids_bytes_and_times_and_wakes_a_listener(world):
+    app, seen = world.listener(), []
+
+    @app.on(jobs)
+    async def handle(item, delivery: Delivery):
+        seen.append((delivery.id, item, delivery.attempt, delivery.enqueued_at.timestamp()))
+
+    await world.start(app)
+    await bury(world, *map(dead, range(70)))
+    assert await world.admin.redrive(jobs) == 70
+    await world.asleep(app)
+    assert set(seen) == {(f"d{n}", n, 1, 100 + n) for n in range(70)}
+    assert await world.admin.depth(jobs) == Depth(0, 0, 0, 1)
+
+
+@virtual
+async def test_a_dead_letter_stays_until_its_redrive_is_announced(world):
+    triggers_of(world, lambda: Unavailable("the bus is down"))
+    await bury(world, dead(1))
+    with pytest.raises(NotAnnounced):
+        await world.admin.redrive(jobs)
+    assert [letter.id for letter in await world.admin.dead_letters(jobs)] == ["d1"]
+    assert [pack.bodies for pack in await packs_in(world.store, "jobs")] == [[b" 1"]]
+
+
+@virtual
+async def test_what_another_consumer_buried_is_redriven_as_it_was(world):
+    texts = ["eyJhIjogMX0=", "not json", "wakeq:2:later"]
+    await bury(world, *texts)
+    reasons = {letter.reason for letter in await world.admin.dead_letters(jobs)}
+    assert reasons == {"put here by another consumer"}
+    assert await world.admin.redrive(jobs) == 3
+    assert {message.text for message in await world.store.peek("jobs", 32)} == set(texts)
+
+
+@virtual
+async def test_choosing_one_item_of_a_buried_pack_spares_the_others(world):
+    await bury(world, wire.encode(Pack(["a", "b", "c"], 1, [b"1", b"2", b"3"])))
+    assert [letter.body for letter in await world.admin.dead_letters(jobs, ["b"])] == [b"2"]
+    assert await world.admin.purge_dead(jobs, ["a"]) == 1
+    assert await world.admin.redrive(jobs, ["b"]) == 1
+    assert [item.id for item in await world.admin.peek(jobs)] == ["b"]
+    assert [letter.id for letter in await world.admin.dead_letters(jobs)] == ["c"]
+
+
+@virtual
+async def test_a_large_dead_letter_keeps_its_blob_until_it_is_purged(world):
+    first, second = await reject(world, LARGE, LARGE + "!")
+    assert [letter.body for letter in await world.admin.dead_letters(jobs)] == [b"", b""]
+    [letter] = await world.admin.dead_letters(jobs, [first])
+    assert jobs.codec.decode(letter.body) == LARGE
+    await world.admin.redrive(jobs, [first])
+    await world.admin.purge_dead(jobs, [second])
+    assert [blob.name async for blob in world.blobs.scan("jobs")] == [letter.blob]
+    assert [item.blob for item in await world.admin.peek(jobs)] == [letter.blob]
+
+
+@virtual
+async def test_only_old_blobs_that_nothing_names_are_cleared(world):
+    await reject(world, LARGE)
+    await world.publisher.publish(jobs, LARGE, delay=7200)
+    await asyncio.sleep(3601)
+    with pytest.raises(WakeqError, match="in use"):
+        await world.admin.clear_orphans(jobs)
+    await world.publisher.publish(jobs, LARGE)
+    await world.admin.purge(jobs)
+    assert (await world.admin.clear_orphans(jobs), await blob_count(world)) == (1, 2)
+    assert await world.admin.clear_orphans(jobs, older_than=0) == 1
+    [letter] = await world.admin.dead_letters(jobs)
+    assert await world.blobs.get(letter.blob)
+
+
+@virtual
+async def test_no_blob_is_cleared_while_a_dead_letter_cannot_be_read(world):
+    await world.blobs.put("jobs/" + "0" * 32, b"1")
+    await bury(world, "wakeq:2:later")
+    with pytest.raises(WakeqError, match="cannot read"):
+        await world.admin.clear_orphans(jobs, older_than=0)
+    assert await blob_count(world) == 1
+
+
+@pytest.mark.parametrize("limit", [-1, 1.5, "5"])
+@virtual
+async def test_a_bad_limit_is_refused(world, limit):
+    for look in (world.admin.peek, world.admin.dead_letters):
+        with pytest.raises(ValueError, match="limit must be"):
+            await look(jobs, limit=limit)

@@ -1,0 +1,113 @@
+"""Publishers in real programs: threads, event loops, forks, interrupts and exits."""
+
+import asyncio
+import os
+import sqlite3
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from pubsub import Admin, AsyncPublisher, MemoryStorage, Publisher, Queue
+from triggers import MemoryBus
+
+numbers = Queue("numbers", int)
+
+
+def waiting(queue, **settings):
+    with Admin(**settings) as admin:
+        return sorted(int(item.body) for item in admin.peek(queue, 100_000))
+
+
+def run(program, queue_name):
+    preamble = f"from pubsub import *\nqueue = Queue({queue_name!r}, int)\n"
+    command = [sys.executable, "-c", preamble + textwrap.dedent(program)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=90)
+
+
+@pytest.fixture
+def memory():
+    return {"storage": MemoryStorage(), "bus": MemoryBus()}
+
+
+def test_threads_share_one_publisher(env, queue_name):
+    queue = Queue(queue_name, int)
+    with Publisher() as publisher, ThreadPoolExecutor(8) as threads:
+        ids = set(threads.map(lambda n: publisher.publish(queue, n), range(30)))
+    assert (len(ids), waiting(queue)) == (30, list(range(30)))
+
+
+def test_a_source_is_read_on_the_callers_thread(memory):
+    database = sqlite3.connect(":memory:")
+    with Publisher(**memory) as publisher:
+        publisher.publish_many(numbers, (n for (n,) in database.execute("values (1), (2)")))
+    database.close()
+    assert waiting(numbers, **memory) == [1, 2]
+
+
+def test_an_interrupt_passes_through_and_says_how_far_the_load_got(memory):
+    def rows():
+        yield from range(2500)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as interrupt, Publisher(**memory) as publisher:
+        publisher.publish_many(numbers, rows())
+    assert "items are stored in queue 'numbers'" in interrupt.value.__notes__[0]
+    assert waiting(numbers, **memory) == list(range(2000))
+
+
+def test_a_closed_publisher_says_so_and_may_be_closed_again(memory):
+    with Publisher(**memory) as publisher:
+        publisher.close()
+    with pytest.raises(RuntimeError, match="this Publisher is closed"):
+        publisher.publish_many(numbers, [1])
+
+
+def test_an_async_publisher_serves_one_event_loop_after_another(tmp_path):
+    publisher = AsyncPublisher(storage=tmp_path)
+    for n in range(3):
+        asyncio.run(publisher.publish(numbers, n))
+    asyncio.run(publisher.close())
+    assert waiting(numbers, storage=tmp_path) == [0, 1, 2]
+
+
+async def test_closing_an_async_publisher_closes_it_on_every_running_loop(memory):
+    closed_on, both = set(), asyncio.Event()
+    here = asyncio.get_running_loop()
+
+    async def note_closing():
+        closed_on.add(asyncio.get_running_loop())
+        if here is asyncio.get_running_loop():
+            both.set()
+
+    memory["bus"].close = note_closing
+    publisher = AsyncPublisher(**memory)
+
+    async def elsewhere():
+        async with publisher:
+            await publisher.publish(numbers, 2)
+
+    await publisher.publish(numbers, 1)
+    await asyncio.to_thread(asyncio.run, elsewhere())
+    await asyncio.wait_for(both.wait(), 30)
+    assert len(closed_on) == 2
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_after_a_fork_both_processes_publish_and_exit_cleanly_without_closing(env, queue_name):
+    program = """
+        import os, sys, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        publisher = Publisher()
+        publisher.publish(queue, 1)
+        if not os.fork():
+            publisher.publish(queue, 2)
+            sys.exit()
+        assert os.wait()[1] == 0
+        publisher.publish(queue, 3)
+    """
+    done = run(program, queue_name)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert waiting(Queue(queue_name)) == [1, 2, 3]

@@ -1,0 +1,250 @@
+"""Messages: what is written is read back, and nothing else does harm."""
+
+import base64
+import contextlib
+import json
+import random
+import tracemalloc
+import zlib
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pubsub import InvalidItem, Queue, wire
+from pubsub.dead_letters import letters_in
+from pubsub.errors import NewerFormat, Unreadable
+from pubsub.packing import Packer, fit
+from pubsub.stores.base import MAX_MESSAGE_BYTES, Message
+from pubsub.stores.rules import check_text
+from pubsub.wire import Death, Pack
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
+
+
+def read(text):
+    return wire.decode(Message("m1", text, "", 1, 5.0))
+
+
+def zipped(content):
+    return "wakeq:1:zlib:" + base64.b64encode(zlib.compress(content)).decode()
+
+
+def with_header(body="1", **fields):
+    return f"wakeq:1:text:{json.dumps({'ids': ['a'], 'enqueued': 1} | fields)}\n{body}"
+
+
+def assert_harmless(text):
+    """Whatever is accepted must survive all that a listener or an admin then does with it."""
+    with contextlib.suppress(Unreadable, NewerFormat):
+        pack = read(text)
+        assert len(letters_in("q", pack)) == len(pack)
+        dead = replace(pack.piece([0]), attempts=pack.attempts + 1, death=Death("é" * 500, 9))
+        in_blob = replace(dead, blob="abc/" + "0" * 32)
+        check_text(written := wire.encode(in_blob))
+        assert read(written).ids == pack.ids[:1]
+
+
+@st.composite
+def packs(draw):
+    ids = draw(st.lists(st.text(min_size=1, max_size=20), min_size=1, max_size=5))
+    each = {"min_size": len(ids), "max_size": len(ids)}
+    body = st.binary() | st.text().map(str.encode)
+    if len(ids) > 1:
+        body = body.map(lambda data: data.replace(b"\n", b""))
+    return Pack(
+        ids,
+        draw(st.integers(0, 2**34)) / 4,
+        draw(st.lists(body, **each)),
+        draw(st.none() | st.lists(st.none() | st.text(), **each)),
+        *draw(st.lists(st.integers(0, 2**31), min_size=4, max_size=4)),
+        alone=draw(st.booleans()),
+        death=draw(st.none() | st.builds(Death, st.text(), st.just(7.5))),
+    )
+
+
+@seeded
+@given(packs())
+def test_any_pack_is_legal_xml_text_and_reads_back_the_same(pack):
+    check_text(text := wire.encode(pack))
+    assert (text.strip(), "\r" in text) == (text, False)
+    assert read(text) == pack
+
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@seeded
+@given(st.lists(json_values, min_size=1, max_size=4), st.sampled_from(["wakeq", "json", "base64"]))
+def test_any_json_makes_the_whole_trip_in_any_format(items, format):
+    queue = Queue("trip", format=format)
+    try:
+        bodies = list(map(queue.codec.encode, items))
+    except InvalidItem:
+        assert format != "wakeq" and "Infinity" in json.dumps(items)
+        return
+    texts = [parcel.text for parcel in fit(Pack(["id"] * len(items), 1, bodies), format)]
+    for text in texts:
+        check_text(text)
+    assert [queue.codec.decode(body) for text in texts for body in read(text).bodies] == items
+
+
+def packed(items, **options):
+    packer = Packer(Queue("packs", **options), packed=True, delay=0, clock=lambda: 1, trace=None)
+    return [parcel for item in items for parcel in packer.add(item)] + packer.flush()
+
+
+@pytest.mark.parametrize("sizes", [[1], [100], [20_000], [10, 10, 10, 44_000, 10, 70_000, 600_000]])
+def test_a_stream_is_packed_in_order_within_every_limit(sizes):
+    chance = random.Random(0)
+    items = [chance.randbytes(n).hex() for n in sizes * min(2100, 1 + 400_000 // sum(sizes))]
+    parcels = packed(items)
+    assert [json.loads(body) for parcel in parcels for body in parcel.pack.bodies] == items
+    assert len({id for parcel in parcels for id in parcel.pack.ids}) == len(items)
+    for pack, text in parcels:
+        if text is None:
+            assert len(pack) == 1 and len(pack.bodies[0]) > 60_000
+        else:
+            assert len(text) <= MAX_MESSAGE_BYTES - wire.ROOM_FOR_NOTES
+            assert read(text) == pack
+
+
+def test_messages_come_out_nearly_full():
+    chance = random.Random(0)
+    parcels = packed(chance.randbytes(100).hex() for _ in range(10_000))
+    assert sum(len(parcel.text) for parcel in parcels) / len(parcels) > 0.8 * MAX_MESSAGE_BYTES
+
+
+def test_a_pack_is_capped_by_items_and_by_unpacked_size():
+    assert [len(parcel.pack) for parcel in packed([0] * 2500)] == [1000, 1000, 500]
+    sizes = [sum(map(len, parcel.pack.bodies)) for parcel in packed(["x" * 100_000] * 30)]
+    assert wire.MAX_UNPACKED_BYTES / 2 < max(sizes) <= wire.MAX_UNPACKED_BYTES
+
+
+def test_long_ids_that_do_not_compress_still_fit():
+    chance = random.Random(0)
+    parcels = packed(range(1000), id=lambda item: chance.randbytes(128).hex())
+    assert sum(len(read(parcel.text)) for parcel in parcels) == 1000
+    assert max(len(parcel.text) for parcel in parcels) <= MAX_MESSAGE_BYTES
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"a": 1}',
+        '\ufeff{"a": 1}',
+        '\r\n{\n  "a": 1\n}\n',
+        "eyJhIjogMX0=",
+        "eyJh\r\nIjogMX0=\n",
+        "77u/eyJhIjogMX0=",
+    ],
+)
+def test_bare_json_is_read_as_text_or_base64(text):
+    pack = read(text)
+    assert (pack.ids, pack.enqueued, json.loads(*pack.bodies)) == (["m1"], 5.0, {"a": 1})
+
+
+def test_bare_json_may_hold_any_number_that_a_publisher_writes():
+    queue = Queue("bare", int, format="json")
+    text = wire.encode_bare(queue.codec.encode(10**400), "json")
+    assert queue.codec.decode(*read(text).bodies) == 10**400
+
+
+def test_a_newer_format_is_told_from_damage_and_new_header_fields_are_ignored():
+    with pytest.raises(NewerFormat, match="format 2 needs a later wakeq"):
+        read("wakeq:2:anything")
+    assert read(with_header(priority=3)).bodies == [b"1"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "hello",
+        "aGVsbG8=",
+        "\ud800",
+        "[" * 60_000,
+        "wakeq:0:text:{}",
+        "wakeq:1:",
+        "wakeq:1:zstd:AAAA",
+        "wakeq:1:text:[]",
+        "wakeq:1:text:\ud800",
+        "wakeq:1:zlib:é",
+        "wakeq:1:zlib:AAAA",
+        zipped(b'{"ids":["a"],"enqueued":1}\n' + b"1234567890" * 9)[:-8],
+        with_header(ids=[]),
+        with_header(ids=[""]),
+        with_header(ids=["x" * 257]),
+        with_header(ids=["\ud800"]),
+        with_header(ids=["a", "b"]),
+        with_header("\n" * 1000, ids=["a"] * 1001),
+        with_header(traces=["a", "b"]),
+        with_header(enqueued=1e18),
+        with_header(enqueued=-1),
+        with_header(enqueued=float("nan")),
+        with_header(attempts=-1),
+        with_header(death={"reason": "", "at": float("inf")}),
+        with_header(blob="../../etc/passwd"),
+        with_header(blob="abc/" + "0" * 32 + "\n"),
+        with_header(blob="abc/" + "0" * 32, ids=["a", "b"]),
+    ],
+    ids=lambda text: ascii(text[-40:]),
+)
+def test_damage_is_unreadable_and_nothing_worse(text):
+    with pytest.raises(Unreadable):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"attempts": 2**53 - 1},
+        {"attempts": 10**30, "crashes": 2**64, "reads": 2**64, "delay": 10**400},
+        {"traces": [random.Random(0).randbytes(90_000).hex()]},
+        {"enqueued": 2**35 - 1e-5},
+        {"bodies": ["smuggled"]},
+    ],
+    ids=lambda fields: ",".join(fields),
+)
+def test_an_extreme_header_can_still_be_written_back(fields):
+    assert read(text := with_header(**fields)).bodies == [b"1"]
+    assert_harmless(text)
+
+
+def test_a_decompression_bomb_is_refused_in_bounded_memory():
+    bomb = zipped(b'{"ids":["a"],"enqueued":1}\n' + bytes(40_000_000))
+    assert len(bomb) <= MAX_MESSAGE_BYTES
+    tracemalloc.start()
+    try:
+        with pytest.raises(Unreadable, match="unpacks to more than"):
+            read(bomb)
+        assert tracemalloc.get_traced_memory()[1] < 5 * wire.MAX_UNPACKED_BYTES
+    finally:
+        tracemalloc.stop()
+
+
+_ODD_VALUES = [None, True, "", "1", "nan", "\ud800", "\uffff", [], [None], ["a"], [[]], {}, -0.0]
+_ODD_VALUES += [1.5, 1e308, 2**35, 2**63, 10**400, float("nan"), {"reason": "\0", "at": 2**34}]
+
+
+def mangled(chance):
+    names = chance.sample(Pack.__slots__, chance.randint(0, 2))
+    text = with_header(**{name: chance.choice(_ODD_VALUES) for name in names})
+    if chance.random() < 0.3:
+        text = zipped(text.removeprefix("wakeq:1:text:").encode())
+    for _ in range(chance.choice([0, 0, 1, 3])):
+        cut = chance.randrange(len(text) + 1)
+        patch = chance.choice(["", *'\n"\\{[,:=9e-\0\ud800é', text[cut // 2 : cut]])
+        text = text[:cut] + patch + text[cut + chance.randint(0, 3) :]
+    return text
+
+
+def test_mangled_messages_do_no_harm():
+    chance = random.Random(0)
+    for _ in range(3000):
+        assert_harmless(mangled(chance))
