@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from listener.import_names import check_import_names
+
 if TYPE_CHECKING:
     from listener.app import Listener
     from listener.delivery import Delivery, Reject, Retry
@@ -42,4 +44,6 @@ if not TYPE_CHECKING:
         """Loaded on first use, so that `wakeq --help` need not wait for them."""
         if name not in _HOMES:
             raise AttributeError(f"module 'listener' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"listener.{_HOMES[name]}"), name)
+        check_import_names()
+        globals()[name] = getattr(importlib.import_module(f"listener.{_HOMES[name]}"), name)
+        return globals()[name]

@@ -165,13 +165,16 @@ class Listener:
     def _settings(self) -> Settings:
         return read_settings(subscription=self._subscription, **self._options)
 
+    def _check_declared(self) -> None:
+        if not (self._plan.queues or self.events.types() or self._plan.startup_hooks):
+            raise ConfigurationError("The listener has no queue: add a handler with @app.on(queue)")
+
     async def _serve(
         self, settings: Settings, on_handler_error: Callable[[BaseException], None]
     ) -> None:
         if self._serving:
             raise RuntimeError("this listener is already running")
-        if not (self._plan.queues or self.events.types() or self._plan.startup_hooks):
-            raise ConfigurationError("The listener has no queue: add a handler with @app.on(queue)")
+        self._check_declared()
         self._serving = serving = Serving(self._plan, settings, on_handler_error)
         self._has_served = True
         if self._stop_on_start:

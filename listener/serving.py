@@ -53,7 +53,7 @@ class Serving:
         )
         self._switchboard = Switchboard(connection, plan.audience, self._fail)
         self._open: dict[str, QueueListener[Any]] = {}
-        self._started = False
+        self.started = False
         self.async_publisher = AsyncPublisher.borrowing(connection)
         self.publisher = Publisher.over(self.async_publisher)
 
@@ -66,7 +66,7 @@ class Serving:
                 lambda: [q.query_state() for q in [*self._open.values()]], host.connection.requests
             ):
                 try:
-                    self._started = True
+                    self.started = True
                     self.open_queues()
                     self._switchboard.open()
                     await self.stopping.wait()
@@ -79,7 +79,7 @@ class Serving:
 
     def open_queues(self) -> None:
         """Start each queue that has a consumer by now."""
-        if not self._started or self.stopping.is_set():
+        if not self.started or self.stopping.is_set():
             return
         for name, queue in list(self._plan.queues.items()):
             if name not in self._open and queue._is_wanted():

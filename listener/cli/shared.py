@@ -12,14 +12,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from listener.import_names import NameTaken, check_import_names
+
 if TYPE_CHECKING:
     from listener.app import Listener
+    from pubsub.queue import Queue
 
 _SETTINGS = {
     "storage": "A connection string, an account URL or a folder.",
     "bus": "A connection string, a namespace host, a folder or none.",
     "topic": "The topic that carries triggers.",
 }
+_flags_given: list[str] = []
 
 
 class Failure(Exception):
@@ -36,6 +40,9 @@ class LogLevel(StrEnum):
 AppSpec = Annotated[
     str, typer.Argument(metavar="MODULE:APP", help="The module and its Listener, as worker:app.")
 ]
+QueueName = Annotated[str, typer.Argument(metavar="QUEUE", help="The queue's name.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 LogLevelOption = Annotated[LogLevel, typer.Option(case_sensitive=False, help="The least to log.")]
 
 
@@ -47,6 +54,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
         for name in _SETTINGS:
             if (value := arguments.pop(name)) is not None:
                 os.environ[f"WAKEQ_{name.upper()}"] = value
+                _flags_given.append(name)
         command(**arguments)
 
     added = [
@@ -65,17 +73,48 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
 @contextlib.contextmanager
 def reporting_failures() -> Iterator[None]:
-    """Turn `Failure`, `WakeqError` and `OSError` into a line. Anything else keeps its traceback."""
+    """Turn an expected failure into one line. Anything else keeps its traceback."""
     try:
         yield
+    except NameTaken as error:
+        sys.exit(f"wakeq: {error}")
+    except typer.Abort:
+        sys.exit("wakeq: Stopped; nothing was changed")
     except Exception as error:
         from triggers.errors import WakeqError
         from triggers.runtime.text import printable
 
-        if not isinstance(error, Failure | WakeqError | OSError):
+        if isinstance(error, typer.TyperException):
+            text, code = f"{error.format_message()} (see --help)", error.exit_code
+        elif isinstance(error, Failure | WakeqError | OSError):
+            text, code = str(error), 1
+        else:
             raise
-        print(f"wakeq: {printable(str(WakeqError(str(error))))}", file=sys.stderr)
-        sys.exit(1)
+        without_keys = str(WakeqError(text))
+        print(f"wakeq: {printable(without_keys)}", file=sys.stderr)
+        sys.exit(code)
+
+
+def named_queue(name: str, **options: Any) -> "Queue[Any]":
+    """A queue whose items are JSON text, untouched."""
+    from pubsub.codec import RawJson
+    from pubsub.queue import Queue
+
+    try:
+        return Queue(name, RawJson, **options)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def confirm(question: str, yes: bool) -> None:
+    if not yes:
+        if not sys.stdin.isatty():
+            raise Failure(f"{question} There is no terminal to ask on: pass --yes")
+        typer.confirm(question, abort=True, err=True)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def start_logging(level: LogLevel = LogLevel.INFO) -> None:
@@ -104,6 +143,7 @@ def load_app(spec: str) -> "Listener":
     attribute = attribute if colon else "app"
     if not all(name.split(".")) or not attribute.isidentifier():
         raise Failure(f"{spec!r} names no listener: give a module and a variable, as in worker:app")
+    check_import_names([os.getcwd()])
     sys.path.insert(0, os.getcwd())
     try:
         module = importlib.import_module(name)
@@ -116,4 +156,7 @@ def load_app(spec: str) -> "Listener":
         found = [key for key, value in vars(module).items() if isinstance(value, Listener)]
         hint = f"try {name}:{found[0]}" if found else f"add `{attribute} = Listener()` to it"
         raise Failure(f"Module {name!r} has no Listener named {attribute!r}: {hint}")
+    for setting in _flags_given:
+        if app._options.get(setting) is not None:
+            raise Failure(f"{spec} passes {setting}= in its code, so --{setting} cannot apply")
     return app

@@ -1,0 +1,169 @@
+"""`wakeq publish` and `wakeq notify`."""
+
+import io
+import os
+import signal
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from listener.cli.queues import report
+from listener.cli.shared import AsJson, Failure, QueueName, counted, named_queue
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+    from pubsub import Queue
+
+Shards = Annotated[
+    int | None, typer.Option(min=1, help="The queue's shards.  [default: as many as it has]")
+]
+
+
+class Format(StrEnum):
+    WAKEQ = "wakeq"
+    JSON = "json"
+    BASE64 = "base64"
+
+
+def publish(
+    name: QueueName,
+    path: Annotated[
+        Path, typer.Argument(metavar="[FILE]", help="The items; - for standard input.")
+    ] = Path("-"),
+    delay: Annotated[
+        int, typer.Option(min=0, max=604_800, metavar="SECONDS", help="Hide the items this long.")
+    ] = 0,
+    pack: Annotated[bool, typer.Option(help="Put many items in each message.")] = True,
+    shards: Shards = None,
+    format: Annotated[
+        Format, typer.Option(help="json and base64 write bare items, for other consumers.")
+    ] = Format.WAKEQ,
+    lines: Annotated[
+        bool | None,
+        typer.Option("--lines/--array", help="Whether an array is one item, or holds the items."),
+    ] = None,
+    skip: Annotated[int, typer.Option(min=0, help="Leave out this many items, to resume.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Publish JSON Lines or a JSON array, of any size.
+
+    Items are stored exactly as they are written. A bad one stops the load, and the error says
+    which line it is on and how many items were stored before it.
+    """
+    from listener.cli.feed import Feed
+    from listener.cli.json_items import BadInput
+    from pubsub import InvalidItem, NotAnnounced, Publisher, PublishError
+
+    file = _open(path)
+    queue = _with_shards(name, shards, format)
+    stored, problem = 0, ""
+    with Publisher() as publisher, _progress(file) as progress:
+        bar = progress.add_task(queue.name, total=os.fstat(file.fileno()).st_size or None, items=0)
+
+        def advance(items: int) -> None:
+            so_far = progress.tasks[0].fields["items"] + items
+            progress.update(bar, completed=feed.bytes_read, items=so_far)
+
+        def interrupt(number: int, frame: object) -> None:
+            feed.interrupted = True
+            signal.signal(number, signal.SIG_DFL)
+
+        feed = Feed(file, lines=lines, skip=skip, advance=advance)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, interrupt)
+        rest = "no later one is"
+        try:
+            for burst in feed.bursts():
+                stored += publisher.publish_many(queue, burst, delay=delay, pack=pack)
+        except PublishError as error:
+            stored += error.stored
+            if isinstance(error, NotAnnounced):
+                problem = f"No trigger got through ({error.__cause__ or 'no answer'}), so run "
+                problem += f"`wakeq notify {queue.name}` once the bus is back"
+            elif isinstance(error, InvalidItem):
+                problem = f"Item {skip + stored + 1:,} was refused: {error.__cause__}"
+            else:
+                problem, rest = str(error.__cause__).rstrip("."), "later ones may be too"
+    if feed.failure and not isinstance(feed.failure, BadInput | OSError):
+        raise feed.failure
+    problem = problem or str(feed.failure or ("" if feed.ended else "Interrupted"))
+    if as_json or not problem:
+        sentence = f"Published {counted(stored, 'item')} to queue {queue.name!r}"
+        report(as_json, sentence, queue=queue.name, stored=stored, complete=not problem)
+    if problem and not stored:
+        raise Failure(f"{problem}. Nothing {'is known to be' if 'may' in rest else 'was'} stored")
+    if problem:
+        raise Failure(
+            f"{problem}. Stored {counted(stored, 'item')} in queue {queue.name!r}; {rest}. "
+            f"To go on from there, pass --skip {skip + stored}"
+        )
+
+
+def notify(
+    name: QueueName,
+    items: Annotated[
+        int,
+        typer.Option(min=0, max=10**11, help="Items to expect: listeners look for them for 10 s."),
+    ] = 0,
+    shards: Shards = None,
+) -> None:
+    """Send a trigger, for work that was stored without one."""
+    from pubsub import NotAnnounced, Publisher
+    from pubsub.settings import read_settings
+
+    if not read_settings().bus:
+        raise Failure("The bus is set to none, so there is nobody to notify: listeners poll")
+    queue = _with_shards(name, shards, Format.WAKEQ)
+    with Publisher() as publisher:
+        try:
+            publisher.notify(queue, payload_size=items)
+        except NotAnnounced as error:
+            raise Failure(f"No trigger got through: {error.__cause__ or 'no answer'}") from None
+    typer.echo(f"Sent a trigger for queue {queue.name!r}")
+
+
+def _open(path: Path) -> io.FileIO:
+    """Unbuffered: a buffer's lock, held by a thread that waits for input, would hinder exit."""
+    if str(path) == "-":
+        if sys.stdin.isatty():
+            typer.echo("Type one JSON item a line; end with Ctrl-D", err=True)
+        return io.FileIO(sys.stdin.fileno(), closefd=False)
+    try:
+        return io.FileIO(path)
+    except OSError as error:
+        hint = "; items go in a file or on standard input" if str(path)[0] in '{["' else ""
+        raise Failure(f"Cannot read {path}: {error.strerror}{hint}") from None
+
+
+def _with_shards(name: str, shards: int | None, format: Format) -> "Queue[Any]":
+    from pubsub import Admin
+    from triggers import ConfigurationError
+
+    if shards is None:
+        with Admin(bus="none") as admin:
+            try:
+                shards = admin.shards(named_queue(name))
+            except ConfigurationError:
+                shards = 1  # The right to add is not the right to count. Every queue has shard 0.
+    return named_queue(name, shards=shards or 1, format=format.value)
+
+
+def _progress(file: io.FileIO) -> "Progress":
+    from rich import progress
+
+    from listener.cli.output import console
+
+    return progress.Progress(
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("{task.fields[items]:,} items"),
+        progress.TimeElapsedColumn(),
+        console=console(stderr=True),
+        transient=True,
+        disable=not sys.stderr.isatty() or file.isatty(),
+    )
