@@ -1,4 +1,4 @@
-"""Fibers against other ways to run each key's tasks in order: `python -m benchmarks.fibers`."""
+"""Fibers against other ways to run each key's tasks in order."""
 
 import asyncio
 import gc
@@ -10,13 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pykka
-from rich.console import Console
-from rich.table import Table
 
+from benchmarks.report import Results
 from listener.fibers import LoopFiber, PoolFiber, StubFiber
 
 KEYS, TASKS_PER_KEY = 2000, 100
-TARGETS = {"asyncio_loop": 3, "executor_per_key": 20, "pykka_per_key": 20}
 MOST_IDLE_BYTES = 2000
 
 
@@ -80,7 +78,7 @@ def tasks_per_second(contender, key_count, tasks_per_key):
         return key_count * tasks_per_key / (time.perf_counter() - start)
 
 
-def idle_fiber_bytes(count=2000):
+def idle_fiber_bytes(count):
     """Memory held by a fiber that has worked through a backlog and is idle again."""
     tracemalloc.start()
     fibers = [PoolFiber() for _ in range(count)]
@@ -99,7 +97,7 @@ def idle_fiber_bytes(count=2000):
     return held / count
 
 
-def busy_keys_per_second(count=100_000):
+def busy_keys_per_second(count):
     """What `serial_by` asks for each key: make a fiber, enqueue, pause, resume and drop it."""
 
     def inline(run):
@@ -126,7 +124,7 @@ class Reusable:
         self.free.append(self)
 
 
-def action_speedup(backlog, total=1_000_000):
+def action_speedup(backlog, total):
     """The rate of reusable actions over that of `(fn, args)`, with `backlog` tasks queued."""
     fiber, key, free = StubFiber(), Key(-1), []
 
@@ -153,43 +151,25 @@ def action_speedup(backlog, total=1_000_000):
     return plain / seconds(actions)
 
 
-def measure(keys=KEYS, tasks_per_key=TASKS_PER_KEY) -> dict:
+def run(quick):
     """Rates are medians of five runs; the slow contenders, with a thread per key, run once."""
-    runs = {pool_fibers: 5, asyncio_loop: 5, executor_per_key: 1, pykka_per_key: 1}
-    rates = {
-        contender.__name__: statistics.median(
-            tasks_per_second(contender, keys, tasks_per_key) for _ in range(count)
-        )
-        for contender, count in runs.items()
-    }
-    return {
-        "tasks_per_second": rates,
-        "speedup": {name: rates["pool_fibers"] / rates[name] for name in TARGETS},
-        "idle_fiber_bytes": idle_fiber_bytes(),
-        "busy_keys_per_second": busy_keys_per_second(),
-        "action_speedup": {backlog: action_speedup(backlog) for backlog in (100, 1_000_000)},
-    }
+    keys, total = (KEYS // 20, 20_000) if quick else (KEYS, 1_000_000)
 
+    def rate(contender, runs):
+        rates = (tasks_per_second(contender, keys, TASKS_PER_KEY) for _ in range(runs))
+        return statistics.median(rates)
 
-def main():
-    result = measure()
-    table = Table("Measure", "Result", "Target", title=f"{KEYS:,} keys, {TASKS_PER_KEY} tasks each")
-
-    def verdict(target, met):
-        return f"{target}: {'met' if met else 'MISSED'}"
-
-    for name, rate in result["tasks_per_second"].items():
-        table.add_row(name, f"{rate:,.0f} tasks/s")
-    for name, ratio in result["speedup"].items():
-        target = TARGETS[name]
-        table.add_row(f"fibers / {name}", f"{ratio:.1f}x", verdict(f"{target}x", ratio >= target))
-    idle = result["idle_fiber_bytes"]
-    table.add_row("idle fiber", f"{idle:,.0f} bytes", verdict("< 2 KB", idle < MOST_IDLE_BYTES))
-    table.add_row("make, enqueue, pause, resume", f"{result['busy_keys_per_second']:,.0f} keys/s")
-    for backlog, ratio in result["action_speedup"].items():
-        table.add_row(f"actions / calls, {backlog:,} deep", f"{ratio:.2f}x")
-    Console().print(table)
-
-
-if __name__ == "__main__":
-    main()
+    results, fibers = Results(), rate(pool_fibers, 5)
+    results.note(f"{keys:,} pool fibers, {TASKS_PER_KEY} tasks each", fibers, "{} tasks/s")
+    for rival, contender, runs, target in [
+        ("one asyncio loop's `call_soon_threadsafe`", asyncio_loop, 5, 3),
+        ("a `ThreadPoolExecutor(1)` per key", executor_per_key, 1, 20),
+        ("a Pykka actor per key", pykka_per_key, 1, 20),
+    ]:
+        results.at_least(f"Over {rival}", fibers / rate(contender, runs), target, "{}x")
+    results.under("An idle fiber", idle_fiber_bytes(keys), MOST_IDLE_BYTES, "{} bytes")
+    results.note("Make, enqueue, pause and resume", busy_keys_per_second(total // 10), "{} keys/s")
+    for backlog in (100, total):
+        speedup = action_speedup(backlog, total)
+        results.note(f"Reusable actions over `(fn, args)`, {backlog:,} deep", speedup, "{}x")
+    return [results]

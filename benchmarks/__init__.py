@@ -1,0 +1,1 @@
+"""wakeq's benchmarks: `python -m benchmarks [SECTION...] [--quick]`."""

@@ -1,0 +1,116 @@
+"""wakeq, at its default settings unless a case says otherwise."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from operator import attrgetter
+
+from benchmarks.contenders import Sender, from_tasks
+from benchmarks.items import Item
+from listener import Listener, Reject, State, telemetry
+from listener.handling.consumers import Consumers
+from pubsub import AsyncPublisher, Queue
+from pubsub.settings import read_settings
+from tests.support.waiting import until
+
+
+@contextlib.asynccontextmanager
+async def publisher(case, *, pack=True, callers=None):
+    """Uses `publish_many` or, given `callers`, `publish`."""
+    queue = case.queue
+    async with AsyncPublisher() as client:
+        if callers:
+            yield Sender(case, from_tasks(callers, functools.partial(client.publish, queue)))
+        else:
+            yield Sender(case, functools.partial(client.publish_many, queue, pack=pack))
+
+
+@contextlib.asynccontextmanager
+async def worker(case, *, kind="async def", max_idle=5, without_telemetry=False, **options):
+    if without_telemetry:
+        telemetry.reporting = lambda *arguments: contextlib.nullcontext()
+        telemetry.record_latency = Consumers.follow_tracing = lambda *arguments: None
+    storage = GatedStorage(read_settings().storage)
+    app = Listener(storage=storage, max_idle=max_idle)
+    _consume(app, case, kind, **options)
+    listening = Listening(app[case.queue], storage)
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(app.serve())
+        await until(lambda: listening.state().link == "up")
+        yield listening
+
+
+def _consume(app, case, kind, *, keyed=False, **options):
+    queue, handle = case.queue, case.ledger.handler()
+    times, now = case.ledger.times, time.monotonic
+    if keyed:
+        options["serial_by"] = attrgetter("account")
+
+    async def handle_async(item):
+        times[item.n] = now()
+
+    async def take_a_second(item):
+        await asyncio.sleep(1)
+        handle(item)
+
+    async def pass_on(item):
+        handle(item)
+        return item
+
+    async def reject(item):
+        handle(item)
+        raise Reject("for the benchmark")
+
+    def handle_batch(batch):
+        for item in batch:
+            handle(item)
+
+    match kind:
+        case "observer":
+            app[queue].subscribe(handle)
+        case "on_batch":
+            app.on_batch(queue)(handle_batch)
+        case "output=":
+            app.on(queue, output=Queue(f"{queue.name}-out", Item))(pass_on)
+        case _:
+            handlers = {"def": handle, "async def": handle_async}
+            handlers |= {"slow": take_a_second, "reject": reject}
+            app.on(queue, **options)(handlers[kind])
+
+
+class Listening:
+    def __init__(self, queue_listener, storage):
+        self.state, self.go, self._storage = queue_listener.query_state, storage.gate.set, storage
+
+    def is_asleep(self):
+        return self.state().state is State.ASLEEP
+
+    def cpu_seconds(self):
+        return time.process_time()
+
+    def last_delete(self):
+        return self._storage.last_delete
+
+
+class GatedStorage:
+    """The real storage, but reads wait for the gate, so that start-up stays off the clock."""
+
+    def __init__(self, storage):
+        self._storage, self.account = storage, storage.account
+        self.gate, self.last_delete = asyncio.Event(), 0.0
+
+    def connect(self, *, create=True):
+        queues, blobs = self._storage.connect(create=create)
+        lease, delete = queues.lease, queues.delete
+
+        async def lease_when_open(*arguments):
+            await self.gate.wait()
+            return await lease(*arguments)
+
+        async def delete_and_note(*arguments):
+            await delete(*arguments)
+            self.last_delete = time.monotonic()
+
+        queues.lease, queues.delete = lease_when_open, delete_and_note
+        return queues, blobs

@@ -1,0 +1,87 @@
+"""The time from `publish` to the handler, for lone items and for a stream."""
+
+import os
+import tempfile
+import time
+from statistics import median, quantiles
+
+from benchmarks.report import Results
+from benchmarks.rig import Site, go, local_azure, send, sleep_until, wait_asleep
+
+GAP, STREAM_RATE = 3, 20
+
+
+class Pair:
+    """A publisher and a listener that have carried one item, so their connections are open."""
+
+    def __init__(self, site, count, **options):
+        self._site, self._case, self._sent = site, site.case(count + 1), []
+        self._publisher = site.start("wakeq.publisher", self._case, callers=1)
+        send(self._publisher, range(count, count + 1))
+        self.listener = site.start("wakeq.worker", self._case, **options)
+        go([self.listener])
+
+    def publish(self):
+        n = len(self._sent)
+        self._sent.append(send(self._publisher, range(n, n + 1))[0])
+
+    def finish(self):
+        """Each item's latency in milliseconds, and the triggers that the listener got."""
+        self._site.finish(self._case, [self.listener])
+        times = self._case.ledger.times
+        waits = [1000 * (times[n] - at) for n, at in enumerate(self._sent)]
+        return waits, self.listener.call("state").triggers
+
+
+def disk_sync_ms():
+    """A page written and synced where the embedded store is, after a pause like an item's."""
+    samples = []
+    with tempfile.TemporaryFile(buffering=0) as file:
+        for _ in range(21):
+            time.sleep(0.05)
+            began = time.monotonic()
+            file.write(os.urandom(4096))
+            os.fsync(file.fileno())
+            samples.append(1000 * (time.monotonic() - began))
+    return median(samples)
+
+
+def run(quick):
+    lone_items, stream_seconds = (2, 3) if quick else (11, 25)
+    with local_azure() as azure, Site(azure) as site, Site() as folder:
+        remote, embedded = (Pair(where, lone_items, max_idle=1) for where in (site, folder))
+        stream = Pair(site, STREAM_RATE * stream_seconds)
+        sdk = site.start("sdk.bare", site.case(1))
+        sdk.call("put_and_get")
+        sync = disk_sync_ms()
+        wait_asleep([pair.listener for pair in (remote, embedded, stream)])
+
+        bare, began = [], time.monotonic()
+        for n in range(lone_items):
+            for turn, pair in enumerate([remote, embedded]):
+                sleep_until(began + n * GAP + turn)
+                wait_asleep([pair.listener])
+                time.sleep(0.2)  # Asking has stirred it.
+                pair.publish()
+            sleep_until(began + n * GAP + 2.2)
+            bare.append(1000 * sdk.call("put_and_get"))
+
+        began = time.monotonic() + 1
+        for n in range(STREAM_RATE * stream_seconds):
+            sleep_until(began + n / STREAM_RATE)
+            stream.publish()
+        remote_waits, triggers = remote.finish()
+        embedded_waits, _ = embedded.finish()
+        stream_waits, stream_triggers = stream.finish()
+
+    results, wake = Results(), median(remote_waits)
+    results.note("Publish to a sleeping listener's handler, p50", wake, "{} ms")
+    results.note("Bare SDK put plus get, p50", median(bare), "{} ms")
+    results.at_most("The first over the second", wake / median(bare), 1.5, "{}x")
+    results.note("One disk sync, p50", sync, "{} ms")
+    results.under("Embedded, publish to handler, p50", median(embedded_waits), 5 + sync, "{} ms")
+    results.at_least(f"Triggers for {lone_items} items {GAP} s apart", triggers, lone_items)
+    flow = f"{STREAM_RATE} items a second for {stream_seconds} s"
+    results.at_most(f"{flow}: triggers", stream_triggers, 12)
+    results.at_most(f"{flow}: latency, p95", quantiles(stream_waits, n=20)[-1], 150, "{} ms")
+    return [results]

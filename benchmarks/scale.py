@@ -1,0 +1,99 @@
+"""Packed drains as the load, the backlog and the number of keys grow."""
+
+import asyncio
+import itertools
+from statistics import median
+
+from benchmarks.items import ACCOUNTS
+from benchmarks.report import Results
+from benchmarks.rig import Site, go, local_azure, send
+from pubsub.stores.embedded import FolderStorage
+
+WAYS = {
+    "async def": {},
+    "no telemetry": {"without_telemetry": True},
+    "def": {"kind": "def"},
+    "async def, keyed": {"keyed": True},
+    "def, keyed": {"kind": "def", "keyed": True},
+}
+
+
+def embedded_rates(count, runs):
+    """The median drain rate of each of `WAYS`. They take turns, so that drift falls on all."""
+    rates = {way: [] for way in WAYS}
+    for _, (way, options) in itertools.product(range(runs), WAYS.items()):
+        with Site() as site:
+            case = site.case(count)
+            site.fill("wakeq.publisher", case)
+            rates[way].append(count / site.drain("wakeq.worker", case, **options))
+    return {way: median(rates[way]) for way in WAYS}
+
+
+def rate_at_depth(depth, count, laps=5):
+    """The median rate over laps of packed items, with `depth` messages waiting behind them."""
+    with Site() as site:
+        case = site.case(count + 1)
+        publisher = site.start("wakeq.publisher", case)
+        send(publisher, range(count))
+        ballast = site.case(count + 1)
+        send(site.start("wakeq.publisher", ballast), range(count, count + 1))
+        asyncio.run(_copy_message(site.settings["storage"], ballast.name, case.name, depth))
+        listener = site.start("wakeq.worker", case)
+        marks, lap = [go([listener])], count // laps
+        case.ledger.wait(range(count))
+        listener.end()
+        marks += [case.ledger.wait(range(n, n + lap)) for n in range(0, count, lap)]
+        if site.admin.depth(case.queue).messages < 0.9 * depth:
+            raise RuntimeError("the backlog did not stay in place")
+    return median(lap / (end - start) for start, end in itertools.pairwise(marks))
+
+
+async def _copy_message(folder, source, target, copies):
+    """Straight into the store, which is far quicker than publishing each."""
+    store, _ = FolderStorage(folder).connect()
+    [message] = await store.peek(source, 1)
+    for _ in range(copies // 1000):
+        await asyncio.gather(*(store.put(target, message.text) for _ in range(1000)))
+    await store.close()
+
+
+def whole_load(azure, count):
+    """Seconds to publish and drain, and the peak megabytes of the publisher and the listener."""
+    with Site(azure) as site:
+        case = site.case(count)
+        publisher = site.start("wakeq.publisher", case)
+        send(publisher, range(1))
+        listener = site.start("wakeq.worker", case)
+        if azure:  # A deep queue would time Azurite, so there the listener keeps it shallow.
+            go([listener])
+        began, _ = send(publisher, range(1, count))
+        go([listener])
+        seconds = site.finish(case, [listener]) - began
+        return seconds, publisher.call("peak_mb"), listener.call("peak_mb")
+
+
+def run(quick):
+    small, runs = (5000, 1) if quick else (100_000, 5)
+    results, rates = Results(), embedded_rates(small, runs)
+    results.at_least("Embedded, packed drain", rates["async def"], 50_000, "{} items/s")
+    for kind in ("async def", "def"):
+        case = f"`serial_by` over {min(small, ACCOUNTS):,} keys, `{kind}`: of the unkeyed rate"
+        results.at_least(case, 100 * rates[f"{kind}, keyed"] / rates[kind], 100 / 3, "{}%")
+    cost = 100 * (1 - rates["async def"] / rates["no telemetry"])
+    results.under("Cost of telemetry that is switched off", cost, 3, "{}%")
+
+    shallow, deep = (rate_at_depth(depth, 3 * small) for depth in (10_000, 10 * small))
+    results.note("Embedded, at a depth of 10,000 messages", shallow, "{} items/s")
+    case = f"At a depth of {10 * small:,}, over that (5% is allowed for noise)"
+    results.at_least(case, deep / shallow, 0.95, "{}x")
+
+    with local_azure() as azure:
+        for store, where in (("Embedded", None), ("Azurite", azure)):
+            short, *_ = whole_load(where, small)
+            long, publisher, listener = whole_load(where, 10 * small)
+            results.note(f"{store}, {small:,} items published and drained", short, "{} s")
+            case = f"{store}, {10 * small:,} items"
+            results.at_most(f"{case} (linear, with 10% for noise)", long, 11 * short, "{} s")
+            results.under(f"{case}: the publisher's peak memory", publisher, 150, "{} MB")
+            results.under(f"{case}: the listener's peak memory", listener, 150, "{} MB")
+    return [results]
