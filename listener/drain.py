@@ -45,6 +45,7 @@ class Drain:
         self._loop = asyncio.get_running_loop()
         self._stored = stored = host.connection.stored(queue)
         self.lookout = Lookout(stored, self, host.pace, handling, host.fail)
+        self.lookout.is_busy = self._is_busy
         self.consumers = Consumers(queue, handler, handling.timeout, host)
         self._slots, self._solo_slots = (
             _slots_for(self.consumers, handling, host, self._room_changed, solo)
@@ -153,6 +154,10 @@ class Drain:
             self._room_changed()
 
         call_on(self._loop, settle)
+
+    def _is_busy(self) -> bool:
+        leases = self.leases
+        return bool(leases.held or leases.settling or self._slots.active or self._solo_slots.active)
 
     def _room_changed(self) -> None:
         self._measure()

@@ -37,7 +37,7 @@ class DueTimes:
             end, shards = self._spans.pop(heapq.heappop(self._starts))
             self._open_until = max(self._open_until, end + _RECHECK)
             self._open_shards |= shards
-        due = self._open_shards
+        due = set(self._open_shards)
         if now < self._open_until:
             self._recheck_at = now + _RECHECK
         else:

@@ -67,6 +67,8 @@ class Lookout:
         self.on_work: Callable[[], None] = lambda: None
         self.on_change: Callable[[], None] = lambda: None
         """Called after each count and each change of state."""
+        self.is_busy: Callable[[], bool] = lambda: False
+        """Work can be in hand at a count of zero, if another listener took over its lease."""
         self.workers = self.peak_workers = self.triggers = self.depth = 0
         self._wanted = 1
         self._reported: State | None = None
@@ -80,6 +82,10 @@ class Lookout:
     @property
     def link_is_up(self) -> bool:
         return self._wake.link_is_up
+
+    @property
+    def shards(self) -> int:
+        return self._wake.shards
 
     @property
     def depth_items(self) -> int:
@@ -239,7 +245,7 @@ class Lookout:
             self._report(error)
         else:
             self.depth = sum(counts)
-        wake.end_count(ticket, counts, monotonic())
+        wake.end_count(ticket, counts, monotonic(), busy=self.is_busy())
         if counts and self.depth and wake.state is State.WORKING and wake.hot:
             self._wanted = self._workers_for(self.depth_items)
             self._hire(self._wanted)

@@ -4,7 +4,7 @@ Invariants:
 - A reason to wake makes its shards hot. While workers run, a shard stays hot until a read that
   began after the reason finds it empty.
 - The only way to ASLEEP is a count of zero on every shard, begun after the latest reason and after
-  every cover had ended, with the link up.
+  every cover had ended, with the link up and nothing in hand.
 - WORKING needs a worker. WATCHING has none, and always has a look under way or to come.
 """
 
@@ -193,8 +193,10 @@ class Wake:
         self._count_wanted, self._finds_since_count, self._counted_at = False, 0, now
         return Ticket(now, self.serial, search=self._search_until is not None)
 
-    def end_count(self, ticket: Ticket, counts: Sequence[int] | None, now: float) -> None:
-        """`counts` is None if the count failed."""
+    def end_count(
+        self, ticket: Ticket, counts: Sequence[int] | None, now: float, *, busy: bool = False
+    ) -> None:
+        """`counts` is None if the count failed. A `busy` listener still has work in hand."""
         self._stocked = [shard for shard, count in enumerate(counts or ()) if count]
         if counts is not None:
             self.shards = max(self.shards, len(counts))
@@ -203,7 +205,7 @@ class Wake:
         empty = counts is not None and not self._stocked
         if self.state is State.WORKING:
             self._look([shard for shard in self._stocked if shard not in self.hot])
-        elif empty and self._may_sleep(ticket):
+        elif empty and not busy and self._may_sleep(ticket):
             self.state, self._count_wanted, self._looks = State.ASLEEP, False, 0
             self._due, self._look_at = DueTimes(), now + self._poll
         else:

@@ -55,6 +55,9 @@ class Ledger:
             if account.copies and not account.done and account.publisher and account.publisher.alive
         ]
 
+    def copies(self):
+        return [(account.item, max(1, account.copies)) for account in self.accounts.values()]
+
     def promise(self, name):
         self.accounts[name].promised = True
         self._check_kept(self.accounts[name])

@@ -129,6 +129,8 @@ async def _work_on(world, process, account):
     world.note(process, f"starts {item.name}")
     if world.loop.now < account.not_before:
         world.violate("early", f"{item.name} ran before its delay was over")
+    if account.not_before and world.loop.now > account.not_before + 2 and world.scenario.is_prompt:
+        world.violate("late", f"{item.name} ran more than 2 s after it was due")
     if item.seconds:
         await asyncio.sleep(item.seconds)
     world.check_awake(process, f"runs {item.name}", account.queue)

@@ -77,11 +77,21 @@ class Scenario(NamedTuple):
         return not self.faults and all(item.nature != "killer" for item in self.items)
 
     @property
-    def patience(self):
-        """How long after the last fault and publish all the work must be done."""
+    def is_prompt(self):
+        """Nothing stands between an item's due time and its handler."""
+        quick = all(item.nature == "quick" for item in self.items)
+        plans = self.listeners.values()
+        brisk = all(plan.min_interval <= 1 and not plan.starts_at for plan in plans)
+        return quick and brisk and self.latency <= 0.02 and not self.faults
+
+    def patience(self, copies):
+        """How long after the last fault and publish all the work must be done.
+
+        `copies` pairs each item with how often it is stored, since a repeated put repeats its work.
+        """
         comeback = 2 * self.lease + 5  # A lease runs out, and a watcher's next look finds it.
-        crashes = sum(self.max_attempts + 4 for item in self.items if item.nature == "killer")
-        work = sum(item.seconds for item in self.items) * (self.max_attempts + 2)
+        crashes = sum(n for item, n in copies if item.nature == "killer") * (self.max_attempts + 4)
+        work = sum(item.seconds * n for item, n in copies) * (self.max_attempts + 2)
         delay = max(publish.delay for publish in self.publishes)
         return 30 + delay + work + self.max_attempts * LONGEST_RETRY + (2 + crashes) * comeback
 

@@ -1,6 +1,5 @@
 """Plays a scenario, and holds it to the three promises."""
 
-import asyncio
 import contextlib
 import logging
 import math
@@ -66,6 +65,7 @@ class World:
         self._cornered = False
         self._calm_at = 0.0
         """When the last fault or publish ends."""
+        self._patience = 0.0
         self._asleep_since = math.inf
         self.loop.set_exception_handler(
             lambda loop, about: self.violate("error", repr(about.get("exception") or about))
@@ -125,10 +125,12 @@ class World:
             if state.active_workers and who not in awake:
                 self.violate("not idle", f"{who} has a worker while asleep")
         owed = [a.item.name for a in self.ledger.owed() or self.ledger.unannounced()]
-        overdue = now - self._calm_at - self.scenario.patience
+        if now <= self._calm_at + _TICK:
+            self._patience = self.scenario.patience(self.ledger.copies())
+        overdue = now - self._calm_at - self._patience
         if owed and overdue > 0:
             self.violate("stranded", f"{owed} still wait; awake: {awake or 'nobody'}")
-        elif awake and overdue > self.scenario.patience:
+        elif awake and overdue > self._patience:
             self.violate("not idle", f"the work is done, and yet {awake}")
         elif owed or awake or now <= self._calm_at:
             self._asleep_since = math.inf
