@@ -99,6 +99,9 @@ class Arrivals:
             # Until it is gone, the next suspect's crash would be laid at its door.
             while not held.closed:
                 await self._some_closed.wait()
+            # A lost lease closes it while its handler still runs.
+            while self._solo_slots.active:
+                await self._host.solitude.slot_freed.wait()
 
     async def _hand_over(self, held: Held, slots: Slots) -> None:
         if held.pack.blob and not held.closed:

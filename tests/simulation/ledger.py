@@ -35,8 +35,8 @@ class Account:
 
 
 class Ledger:
-    def __init__(self, scenario, violate):
-        self._scenario, self._violate = scenario, violate
+    def __init__(self, scenario, violate, on_promise):
+        self._scenario, self._violate, self._on_promise = scenario, violate, on_promise
         self.accounts = {item.name: Account(item, INPUT) for item in scenario.items}
         if scenario.style == "pipeline":
             for name in [output_of(item.name) for item in scenario.items]:
@@ -58,9 +58,11 @@ class Ledger:
     def copies(self):
         return [(account.item, max(1, account.copies)) for account in self.accounts.values()]
 
-    def promise(self, name):
-        self.accounts[name].promised = True
-        self._check_kept(self.accounts[name])
+    def promise(self, names):
+        for name in names:
+            self.accounts[name].promised = True
+            self._check_kept(self.accounts[name])
+        self._on_promise()
 
     def stored(self, queue, message_id, pack):
         if queue.endswith("-poison"):
@@ -91,7 +93,7 @@ class Ledger:
             self._check_kept(account)
             settled = account.handled and not (account.copies or account.dead)
             if settled and output_of(name) in self.accounts:
-                self.promise(output_of(name))
+                self.promise([output_of(name)])
 
     def _check_kept(self, account):
         if account.promised and not (account.copies or account.done):

@@ -49,9 +49,7 @@ async def publish(world, process, publisher, plan):
             world.note(process, f"publish of {names} raised {type(error).__name__}")
             return
         world.note(process, f"publish of {names} returned")
-        for name in names:
-            world.ledger.promise(name)
-        world.look_for_sleepers()
+        world.ledger.promise(names)
 
     async def one(item):
         await attempt([item], publisher.publish(queue, _text(item), delay=plan.delay))

@@ -115,6 +115,7 @@ class _Theme(NamedTuple):
     delays: tuple = (0, 0, 0, 0, 0, 1, 1, 3, 20, 200)
     natures: tuple = ("slow", "slow", "flaky", "flaky", "broken", "rejected", "killer", "huge")
     quick_share: int = 6
+    pauses: tuple = (2, 12, 30, 70, 300)
     faults: tuple = (
         *STORAGE_FAULTS,
         *BUS_FAULTS,
@@ -150,7 +151,14 @@ _LOST_LEASES = _Theme(
     quick_share=1,
     faults=(*_PAUSES, *_PAUSES, "unanswered", "unanswered", "refused", "late", "kill", "stop"),
 )
-_THEMES = (_ANYTHING, _ANYTHING, _COVERS, _COVERS, _CLOSE_CALLS, _LOST_LEASES)
+_LONG_PAUSES = _Theme(
+    max_idles=(0, 0.1),
+    hows=("alone", "stream"),
+    natures=(),
+    pauses=(5, 100, 400, 400),
+    faults=(*_PAUSES, *_PAUSES, "cut link"),
+)
+_THEMES = (_ANYTHING, _ANYTHING, _COVERS, _COVERS, _CLOSE_CALLS, _LOST_LEASES, _LONG_PAUSES)
 
 
 def generate(seed):
@@ -252,6 +260,6 @@ def _fault(rng, theme, at, listeners, publishers):
         targets = [None, None, *listeners, *publishers]
     else:
         targets = listeners * 2 + (publishers if kind in ("kill", *_PAUSES) else [])
-    longest = rng.choice((2, 12, 30, 70, 300) if kind in _PAUSES else (1, 3, 3, 12, 40))
+    longest = rng.choice(theme.pauses if kind in _PAUSES else (1, 3, 3, 12, 40))
     lasts, rate = round(rng.uniform(longest / 4, longest), 3), rng.choice((0.3, 0.7, 1))
     return Fault(round(at, 3), kind, rng.choice(targets), lasts, rate, rng.randint(0, 40))

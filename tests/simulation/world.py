@@ -52,7 +52,7 @@ class World:
     def __init__(self, scenario):
         self.scenario, self.loop = scenario, ProcessLoop()
         self.verdict = self.loop.create_future()
-        self.ledger = Ledger(scenario, self.violate)
+        self.ledger = Ledger(scenario, self.violate, self.look_for_sleepers)
         self._trace, self._tally = [str(scenario)], Counter()
         rng = random.Random(f"network {scenario.seed}")
         self._network = Network(self.loop, rng, scenario.latency, self.note)
