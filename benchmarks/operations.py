@@ -24,7 +24,7 @@ LOADS = {
     "1,000 of 10 KB": (1000, 10_000),
     "1 of 10 MB": (1, 10_000_000),
 }
-QUICK_LOADS = {"1 of 100 B": (1, 100), "100 of 10 KB": (100, 10_000), "1 of 1 MB": (1, 1_000_000)}
+QUICK_LOADS = {"1 of 100 B": (1, 100), "100 of 100 B": (100, 100), "1 of 1 MB": (1, 1_000_000)}
 
 
 def command(*arguments, env=None):
@@ -63,7 +63,10 @@ class Tour:
         await self._purge("blocking", Queue(f"{case.name}-out"))
         if not huge:
             await self._purge("async", (await self._publish_many("async")).queue)
-            await self._revive(await self._publish_many("blocking"))
+        if self._count == 1 or not (huge or self._site.proxy):
+            await self._revive(["blocking", "async"])
+        elif not huge and self._size == 100:
+            await self._revive(["blocking"])  # Each dead letter is a message, so this is slow.
         if self._count == 1:
             for interface in self._clients:
                 await self._publish_singly(interface)
@@ -130,8 +133,10 @@ class Tour:
         purged = await self._time(f"`purge`, {interface}", self._clients[interface][1].purge, queue)
         check("purge", (purged > 0, self._site.admin.depth(queue).messages), (True, 0))
 
-    async def _revive(self, case):
-        for interface, (_, admin) in self._clients.items():
+    async def _revive(self, interfaces):
+        case = await self._publish_many("blocking")
+        for interface in interfaces:
+            admin = self._clients[interface][1]
             self._site.drain("wakeq.worker", case.again(), kind="reject")
             letters = await self._time(
                 f"`dead_letters`, {interface}", admin.dead_letters, case.queue

@@ -113,7 +113,7 @@ def _draw(bars, path):
         colours = [_OURS if name.startswith("wakeq") else _THEIRS for name in names]
         drawn = axes.barh(names, rates, height=0.65, color=colours, log=True)
         axes.bar_label(drawn, list(map(number, rates)), padding=4)
-        axes.set_xlim(1, 5 * max(rates))
+        axes.set_xlim(1, 8 * max(rates))
         axes.set_xlabel("Items drained a second (log scale)", color=_INK)
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.minorticks_off()

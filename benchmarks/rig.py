@@ -23,7 +23,9 @@ from tests.support.waiting import wait_until
 DELAY = 0.010
 
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["benchmarks.contenders.wakeq"])
+_processes.set_forkserver_preload(
+    ["benchmarks.contenders.wakeq", "azure.servicebus.aio", "azure.storage.queue.aio"]
+)
 
 
 def unique_name():

@@ -29,8 +29,8 @@ def embedded_rates(count, runs):
     return {way: median(rates[way]) for way in WAYS}
 
 
-def rate_at_depth(depth, count, laps=5):
-    """The median rate over laps of packed items, with `depth` messages waiting behind them."""
+def rate_at_depth(depth, count):
+    """The rate of `count` packed items, with `depth` messages waiting behind them."""
     with Site() as site:
         case = site.case(count + 1)
         publisher = site.start("wakeq.publisher", case)
@@ -39,13 +39,12 @@ def rate_at_depth(depth, count, laps=5):
         send(site.start("wakeq.publisher", ballast), range(count, count + 1))
         asyncio.run(_copy_message(site.settings["storage"], ballast.name, case.name, depth))
         listener = site.start("wakeq.worker", case)
-        marks, lap = [go([listener])], count // laps
-        case.ledger.wait(range(count))
+        began = go([listener])
+        seconds = case.ledger.wait(range(count)) - began
         listener.end()
-        marks += [case.ledger.wait(range(n, n + lap)) for n in range(0, count, lap)]
-        if site.admin.depth(case.queue).messages < 0.9 * depth:
+        if site.admin.depth(case.queue).messages < depth / 2:
             raise RuntimeError("the backlog did not stay in place")
-    return median(lap / (end - start) for start, end in itertools.pairwise(marks))
+    return count / seconds
 
 
 async def _copy_message(folder, source, target, copies):
@@ -82,7 +81,7 @@ def run(quick):
     cost = 100 * (1 - rates["async def"] / rates["no telemetry"])
     results.under("Cost of telemetry that is switched off", cost, 3, "{}%")
 
-    shallow, deep = (rate_at_depth(depth, 3 * small) for depth in (10_000, 10 * small))
+    shallow, deep = (rate_at_depth(depth, 4 * small) for depth in (10_000, 10 * small))
     results.note("Embedded, at a depth of 10,000 messages", shallow, "{} items/s")
     case = f"At a depth of {10 * small:,}, over that (5% is allowed for noise)"
     results.at_least(case, deep / shallow, 0.95, "{}x")

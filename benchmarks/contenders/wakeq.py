@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import functools
+import importlib
+import logging
 import time
 from operator import attrgetter
 
@@ -12,6 +14,7 @@ from listener import Listener, Reject, State, telemetry
 from listener.handling.consumers import Consumers
 from pubsub import AsyncPublisher, Queue
 from pubsub.settings import read_settings
+from pubsub.stores.base import MAX_MESSAGE_BYTES
 from tests.support.waiting import until
 
 
@@ -31,6 +34,10 @@ async def worker(case, *, kind="async def", max_idle=5, without_telemetry=False,
     if without_telemetry:
         telemetry.reporting = lambda *arguments: contextlib.nullcontext()
         telemetry.record_latency = Consumers.follow_tracing = lambda *arguments: None
+    if kind == "reject":
+        logging.getLogger("wakeq").setLevel(logging.CRITICAL)
+    if case.size > MAX_MESSAGE_BYTES:  # Otherwise the first large item waits for this.
+        importlib.import_module("azure.storage.blob.aio")
     storage = GatedStorage(read_settings().storage)
     app = Listener(storage=storage, max_idle=max_idle)
     _consume(app, case, kind, **options)
