@@ -1,0 +1,67 @@
+"""Holds a policy's wishes to the limits and the cooldown. No I/O.
+
+Invariants:
+- It adds instances at once, up to `maximum`, and never answers less than `minimum`.
+- An instance goes only when no wish has needed it for a whole cooldown, and the last one only when
+  there has been no work for as long.
+- None goes while work may be running, since a target may stop any of them. `max_hold`, if set,
+  is the one exception.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from listener.options import whole
+from triggers.runtime.clock import Duration, seconds
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    minimum: int
+    maximum: int
+    cooldown: float
+    max_hold: float = math.inf
+
+    @classmethod
+    def checked(
+        cls, minimum: int, maximum: int, cooldown: Duration, max_hold: Duration | None
+    ) -> Self:
+        whole(maximum, "the maximum", 10_000)
+        if type(minimum) is not int or not 0 <= minimum <= maximum:
+            raise ValueError(
+                f"the minimum must be a whole number from 0 to the maximum ({maximum}), "
+                f"not {minimum!r}"
+            )
+        hold = math.inf if max_hold is None else seconds(max_hold, "max_hold")
+        return cls(minimum, maximum, seconds(cooldown, "cooldown"), hold)
+
+
+class Governor:
+    def __init__(self, limits: Limits, instances: int, now: float) -> None:
+        """`instances` are running already, and count as needed until now."""
+        self._limits = limits
+        self.instances = instances
+        self.grew_at = self._busy_at = now
+        self._needed_at = dict.fromkeys(range(1, instances + 1), now)
+        self._wish, self._busy = 0, False
+
+    def decide(self, wish: int, busy: bool, now: float) -> int:
+        """How many instances there should be. A wish, and `busy`, hold until the next call."""
+        limits = self._limits
+        wish = max(limits.minimum, min(limits.maximum, wish))
+        self._needed_at.update(dict.fromkeys(range(1, max(wish, self._wish) + 1), now))
+        if busy or self._busy:
+            self._busy_at = now
+        self._wish, self._busy = wish, busy
+        if wish >= self.instances:
+            return wish
+        wait = limits.cooldown + (limits.max_hold if busy else 0)
+        kept = sum(now - at < wait for at in self._needed_at.values())
+        cooling = not busy and now - self._busy_at < limits.cooldown
+        return min(self.instances, max(wish, kept, int(cooling)))
+
+    def scaled(self, instances: int, now: float) -> None:
+        if instances > self.instances:
+            self.grew_at = now
+        self.instances = instances

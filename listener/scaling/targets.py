@@ -1,0 +1,88 @@
+"""What the agent scales: the seam, local processes, and a user's callback."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import psutil
+
+from listener.scaling.supervisor import Supervisor
+from triggers.runtime.clock import Duration, monotonic, seconds
+from triggers.runtime.pool import ThreadPool
+from triggers.runtime.tasks import invoke
+
+_CPU_SAMPLE = 0.5
+
+
+class Target(Protocol):
+    """A set of instances. A call that fails is reported, and made again."""
+
+    async def current(self) -> int:
+        """How many instances there are meant to be. The agent asks when it starts."""
+
+    async def scale(self, instances: int) -> None:
+        """Ask for this many. It need not wait for them."""
+
+    def cpu(self) -> float | None:
+        """The share of their machine that the instances use, if that is known."""
+
+    async def close(self) -> None: ...
+
+
+class LocalProcesses:
+    """Copies of a command on this machine. They stop when the agent does."""
+
+    def __init__(self, command: Sequence[str], *, grace: Duration = 40) -> None:
+        self._supervisor = Supervisor(command, grace=seconds(grace, "grace"))
+        self._sampled: dict[int, psutil.Process] = {}
+        self._sampled_at = self._cpu = 0.0
+
+    async def current(self) -> int:
+        return self._supervisor.wanted
+
+    async def scale(self, instances: int) -> None:
+        self._supervisor.scale(instances)
+
+    def cpu(self) -> float:
+        if monotonic() - self._sampled_at >= _CPU_SAMPLE:
+            known, self._sampled, percent = self._sampled, {}, 0.0
+            for pid in self._supervisor.pids:
+                with contextlib.suppress(psutil.Error):
+                    self._sampled[pid] = known.get(pid) or psutil.Process(pid)
+                    percent += self._sampled[pid].cpu_percent()
+            self._sampled_at = monotonic()
+            self._cpu = min(1, percent / 100 / (psutil.cpu_count() or 1))
+        return self._cpu
+
+    async def close(self) -> None:
+        await self._supervisor.close()
+
+
+class Callback:
+    """Calls `scale(instances)`, which may be a `def` or an `async def`.
+
+    `current()` tells an agent that restarts how many instances there are. Without it, the agent
+    takes it that there are none.
+    """
+
+    def __init__(
+        self, scale: Callable[[int], object], current: Callable[[], object] | None = None
+    ) -> None:
+        if not callable(scale) or not (current is None or callable(current)):
+            raise TypeError("a Callback takes functions: scale(instances), and perhaps current()")
+        self._scale, self._current = scale, current
+        # One thread, so that a call which was given up on cannot overtake a later one.
+        self._pool = ThreadPool(1, name="wakeq-target")
+
+    async def current(self) -> int:
+        instances: int = await invoke(self._pool, self._current) if self._current else 0
+        return instances
+
+    async def scale(self, instances: int) -> None:
+        await invoke(self._pool, self._scale, instances)
+
+    def cpu(self) -> None:
+        return None
+
+    async def close(self) -> None:
+        """The instances outlive the agent."""
