@@ -212,7 +212,8 @@ def test_damage_is_unreadable_and_nothing_worse(text):
     ids=lambda fields: ",".join(fields),
 )
 def test_an_extreme_header_can_still_be_written_back(fields):
-    assert read(text := with_header(**fields)).bodies == [b"1"]
+    text = with_header(**fields)
+    assert read(text).bodies == [b"1"]
     assert_harmless(text)
 
 
