@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, Unpack
+from typing import Any, TypeVar, Unpack, overload
 
 from listener.handling.handler import Batching, Handler
 from listener.options import Handling, HandlingOptions, Pace, whole
 from listener.queue_listener import QueueListener
+from listener.registrar import Outputs, Registrar
 from listener.serving import Plan, Serving
 from listener.signals import run_until_signalled
 from listener.waking.worker_rules import WorkerRule, default_rule
@@ -20,21 +21,9 @@ from triggers.runtime.clock import Duration, seconds
 from triggers.runtime.loop_thread import call_on, running_loop
 
 T = TypeVar("T")
-R = TypeVar("R")
-P = ParamSpec("P")
+Out = TypeVar("Out")
 Hook = TypeVar("Hook", bound=Callable[[], object])
 DeadLetterHook = TypeVar("DeadLetterHook", bound=Callable[[DeadLetter], object])
-
-
-class Registrar(Generic[T]):
-    """The decorator that `on` gives. It returns the function unchanged."""
-
-    def __init__(self, register: Callable[[Callable[..., Any]], None]) -> None:
-        self._register = register
-
-    def __call__(self, fn: Callable[Concatenate[T, P], R]) -> Callable[Concatenate[T, P], R]:
-        self._register(fn)
-        return fn
 
 
 class Listener:
@@ -64,6 +53,26 @@ class Listener:
         self._serving: Serving | None = None
         self._has_served = self._stop_on_start = False
 
+    @overload
+    def on(
+        self,
+        queue: Queue[T],
+        *,
+        output: None = None,
+        serial_by: Callable[[T], Hashable] | None = None,
+        **options: Unpack[HandlingOptions],
+    ) -> Registrar[T, object]: ...
+
+    @overload
+    def on(
+        self,
+        queue: Queue[T],
+        *,
+        output: Queue[Out],
+        serial_by: Callable[[T], Hashable] | None = None,
+        **options: Unpack[HandlingOptions],
+    ) -> Registrar[T, Outputs[Out]]: ...
+
     def on(
         self,
         queue: Queue[T],
@@ -71,7 +80,7 @@ class Listener:
         output: Queue[Any] | None = None,
         serial_by: Callable[[T], Hashable] | None = None,
         **options: Unpack[HandlingOptions],
-    ) -> Registrar[T]:
+    ) -> Registrar[T, Any]:
         """Make a `def` or `async def` the handler of each item of `queue`."""
         if not isinstance(output, Queue | None):
             raise TypeError(f"output must be a Queue, not {type(output).__name__}")
@@ -89,7 +98,7 @@ class Listener:
         size: int = 500,
         max_wait: Duration = 0.1,
         **options: Unpack[HandlingOptions],
-    ) -> Registrar[list[T]]:
+    ) -> Registrar[list[T], object]:
         """Handle lists of up to `size` items. A list that fails is halved until its culprits show.
 
         `concurrency` counts lists, and is 4 unless given.

@@ -4,10 +4,13 @@ import hashlib
 import re
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Generic, Literal, TypeVar, get_args, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, get_args, overload
 
 from pubsub.codec import Codec, codec_for
 from triggers.events import MAX_SHARDS
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
 
 T = TypeVar("T")
 Format = Literal["wakeq", "json", "base64"]
@@ -36,9 +39,19 @@ class Queue(Generic[T]):
 
     @overload
     def __init__(
+        self,
+        name: str,
+        item_type: "TypeForm[T]",
+        *,
+        shards: int = 1,
+        id: Callable[[T], object] | None = None,
+        format: Format = "wakeq",
+    ) -> None: ...
+
+    @overload
+    def __init__(
         self: "Queue[Any]",
         name: str,
-        item_type: object = Any,
         *,
         shards: int = 1,
         id: Callable[[Any], object] | None = None,
