@@ -6,6 +6,7 @@ A child's standard output is its journal: a file of JSON lines that outlives any
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import importlib
 import json
 import os
@@ -18,6 +19,7 @@ from pathlib import Path
 from tests.support.waiting import wait_until
 
 PATIENCE = 60
+_STATES, _MEMORY = b"s", b"m"
 
 
 def record(kind, value=None):
@@ -25,14 +27,18 @@ def record(kind, value=None):
     os.write(1, json.dumps([kind, value]).encode() + b"\n")
 
 
-def attend(app, extras=dict):
-    """In a child: answer `Child.report`, and end when the parent does. It takes no thread."""
+def attend(app):
+    """In a child: answer the parent's questions, and end when it does. This takes no thread."""
 
     def answer():
-        if not os.read(0, 1):
+        question = os.read(0, 1)
+        if question == _STATES:
+            record("answer", [dataclasses.asdict(queue.query_state()) for queue in app.queues])
+        elif question == _MEMORY:
+            gc.collect()
+            record("answer", sys.getallocatedblocks())
+        else:
             os._exit(1)
-        queues = [dataclasses.asdict(queue.query_state()) for queue in app.queues]
-        record("state", {"queues": queues, **extras()})
 
     @app.on_startup
     async def listen_to_parent():
@@ -82,20 +88,17 @@ class Child:
         assert len(self.records(kind)) >= count, f"it ended before {kind!r}:\n{self.log}"
         return self.records(kind)
 
-    def report(self):
-        """What a child that called `attend` says of itself now."""
-        answered = len(self.records("state"))
-        with contextlib.suppress(BrokenPipeError):
-            self.process.stdin.write(b"?")
-        return self.wait_for("state", answered + 1)[-1]
-
     def state(self):
-        """The `QueueState` of its one queue, as a dict."""
-        (state,) = self.report()["queues"]
+        """The `QueueState` of its one queue, as a dict. The child must have called `attend`."""
+        (state,) = self._ask(_STATES)
         return state
 
+    def memory_blocks(self):
+        """How many Python holds after a collection."""
+        return self._ask(_MEMORY)
+
     def is_asleep(self):
-        return all(q["state"] == "asleep" and q["link"] == "up" for q in self.report()["queues"])
+        return all(q["state"] == "asleep" and q["link"] == "up" for q in self._ask(_STATES))
 
     def wait_asleep(self):
         wait_until(self.is_asleep, PATIENCE)
@@ -120,6 +123,12 @@ class Child:
         self.process.kill()
         self.process.wait()
         self.process.stdin.close()
+
+    def _ask(self, question):
+        answered = len(self.records("answer"))
+        with contextlib.suppress(BrokenPipeError):
+            self.process.stdin.write(question)
+        return self.wait_for("answer", answered + 1)[-1]
 
 
 class Processes:

@@ -1,0 +1,1 @@
+"""Faults that users of similar systems have reported, each as a test of publisher and listener."""
