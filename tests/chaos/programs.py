@@ -41,7 +41,7 @@ def listen(lease):
     app.run()
 
 
-def publish(seed):
+def publish(seed, delays):
     """Records an item as acknowledged only after its call has returned."""
     rng, parent = random.Random(seed), os.getppid()
     jobs = (_job(f"{seed}-{n}", rng) for n in itertools.count())
@@ -50,7 +50,7 @@ def publish(seed):
         while os.getppid() == parent:
             (queue,) = rng.choices(list(QUEUES), list(QUEUES.values()))
             batch = list(itertools.islice(jobs, rng.choice([1, 1, 3, 50, 700])))
-            delay = rng.choice([0] * 8 + [1, 3])
+            delay = rng.choice([0] * 8 + delays)
             try:
                 if len(batch) == 1:
                     publisher.publish(queue, batch[0], delay=delay)

@@ -32,7 +32,9 @@ class Plan:
     rounds: int = 8
     listeners: int = 3
     publishers: int = 2
-    lease: int = 4
+    short_wait: int = 3
+    long_wait: int = 15
+    """Leases and delays are of both lengths. Only what outlasts a cover can show as stranded."""
     longest_fault: float = 7.0
     patience: float = 120.0
     seed: int = 0
@@ -82,6 +84,7 @@ class Chaos:
         self._listeners, self._publishers = [], []
         self._faults = {}  # One of each kind at a time, with when it ends.
         self._outages = itertools.cycle(backend.bus_outages)
+        self._waits = [plan.short_wait, plan.long_wait]
         self._lost = set()
         self.figures = Figures()
 
@@ -113,7 +116,7 @@ class Chaos:
         left = self._wait_for_the_rest()
         figures.longest_recovery = max(figures.longest_recovery, round(time.monotonic() - began, 1))
         if left:
-            self._listeners.append(self._processes.start(programs.listen, lease=self._plan.lease))
+            self._start_listener()
             lost = self._wait_for_the_rest()
             self._lost |= lost
             figures.stranded += len(left - lost)
@@ -170,11 +173,16 @@ class Chaos:
 
     def _replace_the_dead(self):
         self._bury_crashed()
-        start, plan = self._processes.start, self._plan
+        plan = self._plan
         while len(self._listeners) < plan.listeners:
-            self._listeners.append(start(programs.listen, lease=plan.lease))
+            self._start_listener()
         while len(self._publishers) < plan.publishers:
-            self._publishers.append(start(programs.publish, seed=self._rng.getrandbits(48)))
+            options = {"seed": self._rng.getrandbits(48), "delays": self._waits}
+            self._publishers.append(self._processes.start(programs.publish, **options))
+
+    def _start_listener(self):
+        lease = self._rng.choice(self._waits)
+        self._listeners.append(self._processes.start(programs.listen, lease=lease))
 
     def _wait_for_the_rest(self):
         """Give the acknowledged items that are neither handled nor dead when patience ends."""

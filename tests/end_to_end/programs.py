@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import time
+import traceback
 from pathlib import Path
 
 from listener import Delivery, Listener
@@ -13,7 +14,7 @@ from pubsub import Publisher, Queue
 from tests.end_to_end.samples import Record, digest, records
 from tests.support.processes import attend, record
 from tests.support.standin import StubCredential
-from triggers import LinkUp
+from triggers import LinkUp, WakeqError
 from triggers.runtime.backoff import Backoff
 from triggers.servicebus import ServiceBusAddress, Timing
 from triggers.settings import choose_bus
@@ -83,5 +84,9 @@ def publish_records(queue, count):
 
 def publish_one(queue, *, by_token=False, level="INFO"):
     logging.basicConfig(level=level)
-    with Publisher(bus=_bus(None, by_token)) as publisher:
+    publisher = Publisher(bus=_bus(None, by_token))
+    try:
         publisher.publish(Queue(queue), {"n": 0})
+    except WakeqError:
+        traceback.print_exc()
+        os._exit(1)  # Closing would ring on for some seconds more.
