@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sys
 import time
 from pathlib import Path
 from typing import Annotated
@@ -21,7 +22,10 @@ from triggers import WakeqError
 PRICE = 0.004 / 10_000  # US dollars a request: Azure's list price in July 2024.
 LOSSES_SHOWN = 10
 
+command = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
+
+@command.command()
 def main(
     file: Annotated[
         Path | None,
@@ -89,4 +93,5 @@ def show_cost(requests: int, queues: int) -> None:
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    command()

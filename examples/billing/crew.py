@@ -82,7 +82,8 @@ def _serve(name: str, gauge: Gauge) -> None:
             while parent and parent.is_alive():
                 parent.join(0.1)
                 gauge.requests = earlier_requests + publisher.requests
-                gauge.asleep = all(q.query_state().state is State.ASLEEP for q in app.queues)
+                states = [queue.query_state() for queue in app.queues]
+                gauge.asleep = all(s.state is State.ASLEEP and s.link == "up" for s in states)
             app.stop()
 
         threading.Thread(target=keep_gauge, daemon=True).start()

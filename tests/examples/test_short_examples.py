@@ -55,6 +55,7 @@ def post(port, order):
         connection.close()
 
 
+@on_azure
 def test_each_forked_web_process_publishes_and_closes(env, tmp_path):
     with (
         started("examples.fastapi_app.worker", cwd=tmp_path) as worker,
