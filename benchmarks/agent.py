@@ -1,13 +1,5 @@
-"""Measures the time from a publish to the sleeping agent's first request to its target.
+"""The time from a publish to a sleeping agent's first request to its target, and its idling."""
 
-python -m benchmarks.agent [--samples N]
-
-The agent is a process of its own. The time runs from just before `publish` is called, on a
-publisher whose connections are open, to the call of the agent's callback.
-"""
-
-import argparse
-import contextlib
 import os
 import queue
 import statistics
@@ -15,13 +7,13 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
+from unittest.mock import patch
 
+from benchmarks.report import Results
+from benchmarks.rig import Site, local_azure
 from listener.cli.shared import own_command
-from pubsub import Admin, Publisher, Queue
-from tests.support.azurite import Azurite
-from tests.support.standin import StandIn
+from pubsub import Publisher, Queue
 
 JOBS = Queue("jobs", int)
 WORKER = """
@@ -37,66 +29,58 @@ def scale(instances):
 """
 
 
-@contextlib.contextmanager
-def embedded(folder: Path) -> Iterator[dict[str, str]]:
-    yield {"storage": str(folder / "store"), "bus": str(folder / "store")}
-
-
-@contextlib.contextmanager
-def emulated(folder: Path) -> Iterator[dict[str, str]]:
-    with Azurite() as azurite, StandIn() as standin:
-        os.environ.update(standin.env)
-        yield {"storage": azurite.connection_string, "bus": standin.connection_string}
-
-
-def measure(folder: Path, settings: dict[str, str], samples: int) -> list[float]:
+def measure(site, samples, idle_seconds):
+    """Each sample's seconds and, behind a proxy, the requests that the agent makes asleep."""
+    folder = Path(site.enter_context(tempfile.TemporaryDirectory()))
     (folder / "worker.py").write_text(WORKER)
     agent = subprocess.Popen(
         own_command("agent", "worker:app", "--callback", "worker:scale", "--cooldown", "0"),
         cwd=folder,
-        env=os.environ | {f"WAKEQ_{name.upper()}": value for name, value in settings.items()},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
-    lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+    lines = queue.SimpleQueue()
     threading.Thread(target=lambda: [*map(lines.put, agent.stdout)], daemon=True).start()
 
-    def read_until(*phrases: str) -> str:
+    def read_until(*phrases):
         awaited = set(phrases)
         while awaited:
             line = lines.get(timeout=60)
             awaited = {phrase for phrase in awaited if phrase not in line}
         return line
 
-    delays = []
+    delays, requests = [], None
     try:
-        with Publisher(**settings) as publisher, Admin(**settings) as admin:
+        with Publisher() as publisher:
             publisher.publish(Queue("warm-up", int), 0)
             read_until("is asleep")
+            if site.proxy:
+                before = site.proxy.requests()
+                time.sleep(idle_seconds)
+                requests = site.proxy.requests() - before
             for _ in range(samples):
                 began = time.time()
                 publisher.publish(JOBS, 0)
                 delays.append(float(read_until("asked 1").split()[-1]) - began)
-                admin.purge(JOBS)
+                site.admin.purge(JOBS)
                 read_until("asked 0", "is asleep")
                 time.sleep(0.6)  # So that the next item is a lone one, not part of a stream.
     finally:
         agent.terminate()
         agent.wait()
-    return delays
+    return delays, requests
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--samples", type=int, default=20)
-    samples = parser.parse_args().samples
-    print(f"Publish to first request, {samples} samples (the goal is 250 ms)")
-    for name, backend in {"embedded store": embedded, "Azurite and stand-in": emulated}.items():
-        with tempfile.TemporaryDirectory() as folder, backend(Path(folder)) as settings:
-            delays = [1000 * delay for delay in measure(Path(folder), settings, samples)]
-        print(f"{name:22} median {statistics.median(delays):6.1f} ms   worst {max(delays):6.1f} ms")
-
-
-if __name__ == "__main__":
-    main()
+def run(quick):
+    samples, idle_seconds = (2, 1) if quick else (11, 5)
+    results = Results()
+    with local_azure() as azure:
+        for store, where in (("Embedded", None), ("Azurite", azure)):
+            with Site(where) as site, patch.dict(os.environ, site.env):
+                delays, requests = measure(site, samples, idle_seconds)
+            case = f"{store}, publish to the request for an instance"
+            results.note(f"{case}, p50", 1000 * statistics.median(delays), "{} ms")
+            results.at_most(f"{case}, worst", 1000 * max(delays), 250, "{} ms")
+    results.at_most(f"Azurite, storage requests in {idle_seconds} s asleep", requests, 0)
+    return [results]

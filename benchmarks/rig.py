@@ -126,8 +126,11 @@ class Site(contextlib.ExitStack):
         else:
             storage = bus = unwatched = self.enter_context(tempfile.TemporaryDirectory())
             trust = {}
-        self.settings = {"storage": storage, "bus": bus, "topic": unique_name()}
-        self.env = {f"WAKEQ_{key.upper()}": value for key, value in self.settings.items()} | trust
+        self.env = {
+            "WAKEQ_STORAGE": storage,
+            "WAKEQ_BUS": bus,
+            "WAKEQ_TOPIC": unique_name(),
+        } | trust
         self.admin = self.enter_context(Admin(storage=unwatched, bus="none"))
 
     def case(self, count, **options):

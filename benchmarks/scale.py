@@ -37,7 +37,7 @@ def rate_at_depth(depth, count):
         send(publisher, range(count))
         ballast = site.case(count + 1)
         send(site.start("wakeq.publisher", ballast), range(count, count + 1))
-        asyncio.run(_copy_message(site.settings["storage"], ballast.name, case.name, depth))
+        asyncio.run(_copy_message(site.env["WAKEQ_STORAGE"], ballast.name, case.name, depth))
         listener = site.start("wakeq.worker", case)
         began = go([listener])
         seconds = case.ledger.wait(range(count)) - began

@@ -45,6 +45,7 @@ async def worker(case, *, kind="async def", max_idle=5, without_telemetry=False,
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(app.serve())
         await until(lambda: listening.state().link == "up")
+        await storage.queues.create(case.name)  # Opens the connection, as every contender does.
         yield listening
 
 
@@ -120,4 +121,5 @@ class GatedStorage:
             self.last_delete = time.monotonic()
 
         queues.lease, queues.delete = lease_when_open, delete_and_note
+        self.queues = queues
         return queues, blobs
