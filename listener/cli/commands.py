@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from listener.cli import dead, queues
+from listener.cli.agent import agent
 from listener.cli.cost import cost
 from listener.cli.demo import demo
 from listener.cli.doctor import doctor
@@ -37,7 +38,7 @@ def _commands() -> typer.Typer:
     )
     cli.callback(invoke_without_command=True)(_wakeq)
     cli.command()(demo)
-    _add(cli, run, publish, notify, queues.peek, queues.purge, queues.clear_orphans)
+    _add(cli, run, agent, publish, notify, queues.peek, queues.purge, queues.clear_orphans)
     _add(cli, top, doctor, provision)
     cli.command()(cost)
 

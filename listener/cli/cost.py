@@ -1,6 +1,5 @@
 """`wakeq cost`."""
 
-import math
 from typing import Annotated, Any
 
 import typer
@@ -8,14 +7,8 @@ import typer
 from listener.cli.shared import AsJson
 
 
-def _finite(value: float) -> float:
-    if not math.isfinite(value):
-        raise typer.BadParameter("it must be a finite number")
-    return value
-
-
 def _figure(meaning: str, least: float = 0, most: float = 10**12) -> Any:
-    return typer.Option(min=least, max=most, callback=_finite, metavar="N", help=meaning)
+    return typer.Option(min=least, max=most, metavar="N", help=meaning)
 
 
 def cost(

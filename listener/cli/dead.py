@@ -10,7 +10,7 @@ from listener.cli.shared import AsJson, Failure, QueueName, Yes, confirm, counte
 if TYPE_CHECKING:
     from pubsub import Admin, DeadLetter, Queue
 
-Ids = Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="The items' ids.")]
+Ids = Annotated[list[str] | None, typer.Argument(metavar="ID", help="The items' ids.")]
 Every = Annotated[bool, typer.Option("--all", help="Every dead letter of the queue.")]
 
 

@@ -46,11 +46,19 @@ def listen(folder: str) -> None:
 
 
 def publish(folder: str) -> None:
-    """Each line of input says how many items to publish."""
+    """One item at the first line of input; the second line says how many more."""
     with Publisher(storage=folder, bus=folder) as publisher:
-        for line in sys.stdin:
-            items = ({"number": n, "published": time.time()} for n in range(int(line)))
-            publisher.publish_many(orders, items, pack=False)
+        # Connect first, as any long-lived publisher has: the wake-up is what gets timed.
+        publisher.publish(Queue("unheard"), {})
+        orders.codec.encode({})
+        sys.stdin.readline()
+        publisher.publish(orders, {"published": time.time()})
+        burst = int(sys.stdin.readline() or 0)
+        publisher.notify(orders, payload_size=burst, cover=1)
+        publisher.publish_many(
+            orders, ({"published": time.time()} for _ in range(burst)), pack=False
+        )
+        sys.stdin.read()
 
 
 if __name__ == "__main__":

@@ -10,11 +10,11 @@ from listener.cli.shared import AsJson, load_app
 def doctor(
     spec: Annotated[
         str | None,
-        typer.Argument(metavar="[MODULE:APP]", help="Use the settings in this listener's code."),
+        typer.Argument(metavar="MODULE:APP", help="Use the settings in this listener's code."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check settings and rights, and name the fix for each failure.
+    """Check settings and rights, and name each failure's fix.
 
     It sends a real item and its trigger through a scratch queue, and then deletes that queue.
     """

@@ -86,7 +86,7 @@ class Estate:
         else:
             subscriptions = [f"subscription {name}" for name in self._subscriptions]
             roles.append(Role("listener", _HEAR, subscriptions, "receiving triggers"))
-            roles.append(Role("listener", _RING, topic, "triggers for retries and outputs"))
+            roles.append(Role("listener", _RING, topic, "triggers for outputs and split packs"))
         return [role for role in roles if role.on]
 
     def _read_queues(self) -> list[str]:

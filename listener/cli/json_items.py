@@ -11,7 +11,7 @@ from pydantic_core import from_json
 
 from pubsub.codec import MAX_ITEM_BYTES, MAX_NESTING
 
-_LOOK_AHEAD = 16 * 1024 * 1024
+_LOOK_AHEAD = 4 * 1024 * 1024
 _LONGEST_TOKEN = 16
 _SHORT_ITEM = 256 * 1024
 
@@ -21,6 +21,20 @@ _END_OF_LINE = re.compile(r"[ \t]*(\n)[ \t\n\ufeff]*")
 _END_OF_ELEMENT = re.compile(r"[ \t\n]*([,\]])[ \t\n]*")
 _LAYOUT = re.compile(r"\n[ \t\n]*")
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
+_LAST_COMMA = "no comma may come before a closing bracket"
+_NOT_FINITE = "JSON has no NaN or Infinity"
+_PLAINER = {
+    "expected value": _NOT_FINITE,
+    "invalid number": _NOT_FINITE,
+    "recursion limit exceeded": _TOO_DEEP,
+}
+_HABITS = {
+    ("//", "/*", "#"): "JSON has no comments",
+    ("```",): "remove the Markdown fence",
+    ("'", "\u201c"): 'JSON needs plain double quotes (")',
+    ("True", "False", "None"): "JSON has true, false and null, in lower case",
+    ("\x1f\udc8b",): "this is gzip; pipe it through gunzip",
+}
 
 
 class BadInput(Exception):
@@ -63,9 +77,9 @@ class JsonItems:
         """Arrays are items themselves only if a second value follows the first."""
         if self._text[self._at] != "[":
             return True
-        while not (self._ended or len(self._text) > _LOOK_AHEAD):
-            if "\n" in self._text[self._at :].rstrip():
-                break
+        while not (self._ended or "\n" in self._text[self._at :].rstrip()):
+            if len(self._text) > _LOOK_AHEAD:
+                return False
             self._read_more()
         try:
             _, end = self._scan(self._text, self._at)
@@ -91,7 +105,7 @@ class JsonItems:
         self._at += closed
         while not closed:
             if not self._skip_gap():
-                self._refuse(self._at - 1, "the input ends before the array does")
+                raise BadInput("The input ends before its array does")
             closed = self._take_until_short(_END_OF_ELEMENT)
         if self._skip_gap():
             self._refuse(
@@ -109,10 +123,12 @@ class JsonItems:
             except json.JSONDecodeError as error:
                 open_string = error.msg.startswith("Unterminated")
                 problem = error.msg.removesuffix(" at").removesuffix(" starting")
+                if ending is _END_OF_ELEMENT and text[self._at] == "]":
+                    problem = _LAST_COMMA
                 self._read_on_or_refuse(error.pos, problem, cut_off=open_string)
                 return False
             except RecursionError:
-                self._refuse(self._at, _TOO_DEEP)
+                self._refuse(None, _TOO_DEEP)
             if not (after := ending.match(text, end)):
                 wanted = "the end of the line" if ending is _END_OF_LINE else "',' or ']'"
                 self._read_on_or_refuse(self._after_gap(end), f"Expecting {wanted}", cut_off=False)
@@ -129,15 +145,10 @@ class JsonItems:
             body = (_LAYOUT.sub("", item) if "\n" in item else item).encode()
             from_json(body, allow_inf_nan=False)
         except UnicodeEncodeError:
-            self._refuse(self._at, "it is not UTF-8; save the file as UTF-8")
+            self._refuse(None, "it is not UTF-8; save the file as UTF-8")
         except ValueError as error:
             problem = str(error).partition(" at line ")[0]
-            known = {"expected value": "JSON has no NaN or Infinity"}
-            known |= {
-                "invalid number": known["expected value"],
-                "recursion limit exceeded": _TOO_DEEP,
-            }
-            self._refuse(self._at, known.get(problem, problem))
+            self._refuse(None, _PLAINER.get(problem, problem))
         return body
 
     def _read_on_or_refuse(self, position: int, problem: str, *, cut_off: bool) -> None:
@@ -145,11 +156,18 @@ class JsonItems:
         rest = self._text[position : position + _LONGEST_TOKEN]
         if self._ended or not (cut_off or (len(rest) < _LONGEST_TOKEN and "\n" not in rest)):
             if position >= len(self._text):
-                position, problem = position - 1, "the input ends too soon"
-            self._refuse(position, problem[0].lower() + problem[1:])
+                position, problem = len(self._text.rstrip()), "the input ends too soon"
+            self._refuse(position, self._habit(position) or problem[0].lower() + problem[1:])
         if len(self._text) - self._at > MAX_ITEM_BYTES:
-            self._refuse(self._at, f"an item may have at most {MAX_ITEM_BYTES:,} bytes")
+            self._refuse(None, f"an item may have at most {MAX_ITEM_BYTES:,} bytes")
         self._read_more()
+
+    def _habit(self, position: int) -> str | None:
+        """Names what people often write that is not JSON."""
+        before, rest = self._text[:position].rstrip(), self._text[position : position + 8]
+        if before.endswith(",") and rest.startswith(("]", "}")):
+            return _LAST_COMMA
+        return next((why for start, why in _HABITS.items() if rest.startswith(start)), None)
 
     def _after_gap(self, position: int) -> int:
         gap = _GAP.match(self._text, position)
@@ -197,8 +215,11 @@ class JsonItems:
         column = position - self._text.rfind("\n", 0, position)
         return self._lines_dropped + breaks + 1, column + (0 if breaks else self._columns_dropped)
 
-    def _refuse(self, position: int, problem: str) -> NoReturn:
-        position = max(0, position)
-        first, (line, column) = self._place(min(self._at, position))[0], self._place(position)
-        where = f"column {column}" if line == first else f"line {line}, column {column}"
-        raise BadInput(f"Line {first} is not a valid item: {problem} ({where})")
+    def _refuse(self, position: int | None, problem: str) -> NoReturn:
+        first, _ = self._place(self._at)
+        if position is not None:
+            line, column = self._place(position)
+            problem += (
+                f" (column {column})" if line == first else f" (line {line}, column {column})"
+            )
+        raise BadInput(f"Line {first} is not a valid item: {problem}")

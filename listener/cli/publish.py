@@ -32,7 +32,7 @@ class Format(StrEnum):
 def publish(
     name: QueueName,
     path: Annotated[
-        Path, typer.Argument(metavar="[FILE]", help="The items; - for standard input.")
+        Path, typer.Argument(metavar="FILE", help="The items; - for standard input.")
     ] = Path("-"),
     delay: Annotated[
         int, typer.Option(min=0, max=604_800, metavar="SECONDS", help="Hide the items this long.")

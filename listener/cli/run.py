@@ -38,4 +38,7 @@ def run(
         from listener.cli.endpoints import OneProcess, serve_endpoints
 
         serve_endpoints(OneProcess(app), host, port, port_folder)
-    return app.run()
+    try:
+        return app.run()
+    except OSError as error:  # Not one of ours, so its traceback must not be cut to a line.
+        raise RuntimeError("the listener failed; the cause is above") from error

@@ -147,10 +147,10 @@ def load_app(spec: str) -> "Listener":
     sys.path.insert(0, os.getcwd())
     try:
         module = importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise
-        raise Failure(f"There is no module {name!r} in {os.getcwd()} or on Python's path") from None
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise Failure(f"There is no module {name!r} here or on Python's path") from None
+        raise ImportError(f"module {name!r} failed to load; the cause is above") from error
     app = getattr(module, attribute, None)
     if not isinstance(app, Listener):
         found = [key for key, value in vars(module).items() if isinstance(value, Listener)]

@@ -11,7 +11,7 @@ def top(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[QUEUE | MODULE:APP]...",
+            metavar="QUEUE|MODULE:APP",
             help="What to show.  [default: each queue that gets a trigger]",
         ),
     ] = None,

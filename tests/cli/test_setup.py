@@ -1,0 +1,75 @@
+"""doctor and provision."""
+
+import os
+import socket
+
+from pubsub import Admin, Publisher, Queue
+from tests.cli.command import Running, refusal, wakeq, wakeq_json
+from tests.support.azurite import connection_string
+from tests.support.waiting import wait_until
+
+
+def outcomes(report):
+    return {each["check"]: each["outcome"] for each in report["checks"]}
+
+
+def test_doctor_makes_a_round_trip_and_cleans_up(env):
+    report = wakeq_json("doctor")
+    assert report["ok"] and outcomes(report)["round trip"] == "ok"
+    scratch = report["checks"][-1]["detail"].split()[-1]
+    with Admin() as admin:
+        assert admin.shards(Queue(scratch)) == 0
+
+
+def test_doctor_names_the_missing_setting():
+    assert "Set WAKEQ_STORAGE" in wakeq("doctor", code=1).stdout
+
+
+def test_doctor_names_the_fix_for_a_refusal_and_goes_on_to_the_bus(proxy, tmp_path):
+    proxy.refuse(403, "AuthenticationFailed")
+    report = wakeq_json("doctor", "--storage", proxy.connection_string, "--bus", tmp_path, code=1)
+    found = outcomes(report)
+    assert (found["queues"], found["send"], found["round trip"]) == ("failed", "ok", "skipped")
+    assert "Check AccountName and AccountKey" in str(report)
+
+
+def test_doctor_names_storage_that_does_not_answer():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        storage = connection_string(*[closed.getsockname()[1]] * 2)
+        printed = wakeq("doctor", "--storage", storage, "--bus", "none", code=1).stdout
+    assert "Check the address in WAKEQ_STORAGE" in printed and "AccountKey" not in printed
+
+
+def test_after_provision_everything_works_with_create_off(env, write_worker, queue_name):
+    output = f"{queue_name}-out"
+    write_worker(
+        listener="create=False, subscription='mine'",
+        queue="shards=2",
+        handler=f"output=Queue({output!r}, shards=2)",
+    )
+    made = wakeq_json("provision", "worker:app")["entities"]
+    suffixes = "", "-shard-1", "-poison", "-out", "-out-shard-1"
+    assert made["queues"] == [queue_name + suffix for suffix in suffixes]
+    assert made["subscriptions"] == (["mine"] if env == "azure" else [])
+    with Running("run", "worker:app") as running, Publisher(create=False) as publisher:
+        running.saying("link is up")
+        items = ["bad", os.urandom(60_000).hex()]
+        publisher.publish_many(Queue(queue_name, shards=2), items, pack=False)
+        with Admin() as admin:
+            wait_until(lambda: admin.peek(Queue(output)) and admin.dead_letters(Queue(queue_name)))
+
+
+def test_the_roles_cover_all_that_a_listener_calls(embedded, standin, write_worker, queue_name):
+    write_worker(listener="create=False", handler="output=Queue('done')")
+    arguments = "provision", "worker:app", "--dry-run", "--bus", standin.connection_string
+    assert "--subscription" in refusal(*arguments)
+    roles = wakeq_json(*arguments, "--subscription", "one")["roles"]
+    assert {each["role"]: each["on"] for each in roles if each["who"] == "listener"} == {
+        "Storage Queue Data Contributor": [queue_name, f"{queue_name}-poison"],
+        "Storage Queue Data Message Sender": ["done"],
+        "Storage Blob Data Contributor": ["container wakeq-blobs"],
+        "Azure Service Bus Data Receiver": ["subscription one"],
+        "Azure Service Bus Data Sender": ["topic wakeq-triggers"],
+    }
+    assert not os.path.exists(os.environ["WAKEQ_STORAGE"])
