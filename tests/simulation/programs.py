@@ -89,7 +89,7 @@ def make_listener(world, process, **seams):
         for account in accounts:
             await _work_on(world, process, account)
         for account in accounts:
-            if account.handled and scenario.is_peaceful:
+            if account.handled and scenario.is_peaceful and not world.cornered:
                 world.violate("repeated", f"{account.item.name} ran twice with no fault")
             account.handled += 1
             world.note(process, f"handled {account.item.name}")
@@ -127,7 +127,8 @@ async def _work_on(world, process, account):
     world.note(process, f"starts {item.name}")
     if world.loop.now < account.not_before:
         world.violate("early", f"{item.name} ran before its delay was over")
-    if account.not_before and world.loop.now > account.not_before + 2 and world.scenario.is_prompt:
+    late = account.not_before and world.loop.now > account.not_before + 2
+    if late and world.scenario.is_prompt and not world.cornered:
         world.violate("late", f"{item.name} ran more than 2 s after it was due")
     if item.seconds:
         await asyncio.sleep(item.seconds)

@@ -62,7 +62,7 @@ class World:
         self._programs = {}
         """The `Listener` or `AsyncPublisher` of each process."""
         self._publishing = Counter()
-        self._cornered = False
+        self.cornered = False
         self._calm_at = 0.0
         """When the last fault or publish ends."""
         self._patience = 0.0
@@ -97,13 +97,13 @@ class World:
         A later publish, a restart or another listener would hide that. So they are all taken
         away, as the promise allows, and the sleeper is left to do the work alone.
         """
-        if self._cornered:
+        if self.cornered:
             return
         for queue in sorted({account.queue for account in self.ledger.owed()}):
             for process in self._listeners():
                 if self._hears_all(process) and self._is_asleep(process, queue):
                     self.note(process, f"sleeps on work in {queue}, and is left alone with it")
-                    self._cornered, self._calm_at = True, self.loop.now
+                    self.cornered, self._calm_at = True, self.loop.now
                     self._network.faults.clear()
                     process.steps_left = math.inf
                     for other in [p for p in self._programs if p is not process]:
@@ -165,7 +165,7 @@ class World:
                     "items promised": sum(a.promised for a in accounts),
                     "repeats": sum(max(0, a.handled - 1) for a in accounts),
                     "dead letters": sum(a.dead for a in accounts),
-                    "cornered": self._cornered,
+                    "cornered": self.cornered,
                 }
             )
             tally = Counter(self._tally)
@@ -186,7 +186,7 @@ class World:
 
         def act():
             self.look_for_sleepers()
-            if not self._cornered:
+            if not self.cornered:
                 action(*args)
 
         self._calm_at = max(self._calm_at, self.loop.now + delay)
