@@ -14,6 +14,7 @@ from listener.host import Host
 from listener.options import Pace
 from listener.queue_listener import QueueListener
 from listener.waking.switchboard import Heard, Switchboard
+from pubsub import wire
 from pubsub.connection import Connection
 from pubsub.dead_letters import DeadLetter
 from pubsub.publisher import AsyncPublisher, Publisher
@@ -59,6 +60,7 @@ class Serving:
 
     async def run(self) -> None:
         plan, host = self._plan, self._host
+        wire.prepare_to_decode()
         try:
             for hook in plan.startup_hooks:
                 await invoke(host.pool, hook)

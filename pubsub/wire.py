@@ -186,6 +186,11 @@ def _inflate(payload: str) -> bytes:
     return content
 
 
+def prepare_to_decode() -> None:
+    """Build the header's validator now, so that a listener's first item does not wait for it."""
+    _header_reader()
+
+
 @functools.cache
 def _header_reader() -> TypeAdapter[Pack]:
     return TypeAdapter(Pack)
