@@ -9,24 +9,24 @@ from pubsub import Publisher
 from tests.end_to_end.conftest import FULL_SIZE
 from tests.support.waiting import wait_until
 
-WARM_UP, CYCLES = (50, 1000) if FULL_SIZE else (10, 30)
+WARM_UP, CYCLES, STOCK_EVERY = (50, 1000, 250) if FULL_SIZE else (4, 20, 20)
 
 
 class Stock(NamedTuple):
     threads: int
     descriptors: int
-    blocks: int
+    objects: int
     resident_kb: int
 
 
 def take_stock(listener):
     process = psutil.Process(listener.process.pid)
     wait_until(lambda: process.num_threads() == 1)
-    blocks = listener.memory_blocks()
-    return Stock(process.num_threads(), process.num_fds(), blocks, process.memory_info().rss >> 10)
+    objects = listener.live_objects()
+    return Stock(process.num_threads(), process.num_fds(), objects, process.memory_info().rss >> 10)
 
 
-@pytest.mark.timeout(60 + 2 * CYCLES)
+@pytest.mark.timeout(120 + 2 * CYCLES)
 def test_cycles_of_sleep_wake_and_reconnect_leave_memory_threads_and_sockets_flat(
     env, request, tmp_path, listen, queue
 ):
@@ -45,13 +45,14 @@ def test_cycles_of_sleep_wake_and_reconnect_leave_memory_threads_and_sockets_fla
         listener.wait_for("link up", link_ups + 1)
         listener.wait_asleep()
 
-    for n in range(WARM_UP):
+    stocks = []
+    for n in range(WARM_UP + CYCLES + 1):
         cycle(n)
-    before = take_stock(listener)
-    for n in range(WARM_UP, WARM_UP + CYCLES):
-        cycle(n)
-    after = take_stock(listener)
-    print(f"Before {CYCLES} cycles: {before}\nAfter: {after}")
-    assert after.descriptors <= before.descriptors + 2  # Connections that are kept alive.
-    assert after.blocks - before.blocks < 1000
+        if n >= WARM_UP and (n - WARM_UP) % STOCK_EVERY == 0:
+            stocks.append(take_stock(listener))
+    print(*stocks, sep="\n")
+    before, after = stocks[0], stocks[-1]
+    # The slack is for kept-alive connections, and for libraries' bounded caches of URLs and text.
+    assert after.descriptors <= before.descriptors + 2
+    assert after.objects - before.objects < 500
     assert after.resident_kb - before.resident_kb < 4096

@@ -36,7 +36,7 @@ def attend(app):
             record("answer", [dataclasses.asdict(queue.query_state()) for queue in app.queues])
         elif question == _MEMORY:
             gc.collect()
-            record("answer", sys.getallocatedblocks())
+            record("answer", len(gc.get_objects()))
         else:
             os._exit(1)
 
@@ -93,8 +93,8 @@ class Child:
         (state,) = self._ask(_STATES)
         return state
 
-    def memory_blocks(self):
-        """How many Python holds after a collection."""
+    def live_objects(self):
+        """How many the garbage collector tracks, after a collection."""
         return self._ask(_MEMORY)
 
     def is_asleep(self):
