@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import math
 import time
 from collections import Counter
@@ -43,7 +42,7 @@ class Board:
         self._problems: dict[str, str] = {}
         self._counting: set[str] = set()
         self._requests: Counter[str] = Counter()
-        self._link = "down" if settings.bus else "none"
+        self._link = "connecting" if settings.bus else "none"
         self._changed = Signal()
         self._stale = True
         self._stopping = False
@@ -64,7 +63,6 @@ class Board:
             output.console().print(output.table(_HEADINGS[:5], [[*row.values()] for row in rows]))
 
     async def show_live(self) -> None:
-        logging.getLogger("wakeq").setLevel(logging.ERROR)  # The board itself shows the link.
         self._loop = asyncio.get_running_loop()
         connection, tasks = Connection(self._settings, self._requests), Tasks(self._fail)
         admin = AsyncAdmin.borrowing(connection)
@@ -170,6 +168,7 @@ class Board:
         facts = self._facts()
         link = {
             "up": Text("following the bus", "green"),
+            "connecting": Text("connecting to the bus", "yellow"),
             "down": Text("the bus link is down: polling", "red"),
             "none": Text("no bus: polling", "yellow"),
         }[self._link]

@@ -1,7 +1,6 @@
 """The checks of `wakeq doctor`: each makes the requests that a publisher or a listener makes."""
 
 import asyncio
-import logging
 import os
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -50,7 +49,6 @@ class Checkup:
         self.findings: list[Finding] = []
 
     async def run(self) -> None:
-        logging.getLogger("wakeq").setLevel(logging.CRITICAL)  # The findings say it all.
         await self._check("imports", self._imports)
         if not await self._check("settings", self._connect):
             return

@@ -45,7 +45,8 @@ class Source(Protocol):
 class OneProcess:
     def __init__(self, app: Listener) -> None:
         self._app = app
-        reader, provider = PrometheusMetricReader(), metrics.get_meter_provider()
+        reader = PrometheusMetricReader(scope_info_enabled=False)
+        provider = metrics.get_meter_provider()
         if isinstance(provider, MeterProvider):
             provider.add_metric_reader(reader)
         else:

@@ -7,15 +7,20 @@ import tempfile
 from pathlib import Path
 
 from listener.app import Listener
-from listener.cli.shared import Failure, LogLevel, load_app, own_command, start_logging
+from listener.cli.shared import (
+    Failure,
+    LogLevel,
+    load_app,
+    own_command,
+    start_logging,
+    time_to_stop,
+)
 from listener.scaling.supervisor import Supervisor
 from listener.signals import run_until_signalled
 from triggers.runtime.loop_thread import call_on
 from triggers.runtime.text import printable
 
 log = logging.getLogger("wakeq.run")
-
-_TIME_TO_EXIT = 15
 
 
 def run_processes(
@@ -30,7 +35,7 @@ def run_processes(
             command += ["--port", "0", "--port-folder", ports]
         # Python would trust its cached bytecode after two edits in one second.
         env = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"} if reload else None
-        supervisor = Supervisor(command, grace=app._plan.shutdown_timeout + _TIME_TO_EXIT, env=env)
+        supervisor = Supervisor(command, grace=time_to_stop(app), env=env)
         if port is not None:
             from listener.cli.endpoints import ManyProcesses, serve_endpoints
 

@@ -16,7 +16,8 @@ from listener.cli.shared import AsJson, Failure, QueueName, counted, named_queue
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-    from pubsub import Queue
+    from listener.cli.feed import Feed
+    from pubsub import PublishError, Queue
 
 Shards = Annotated[
     int | None, typer.Option(min=1, help="The queue's shards.  [default: as many as it has]")
@@ -55,12 +56,11 @@ def publish(
     which line it is on and how many items were stored before it.
     """
     from listener.cli.feed import Feed
-    from listener.cli.json_items import BadInput
-    from pubsub import InvalidItem, NotAnnounced, Publisher, PublishError
+    from pubsub import Publisher, PublishError
 
     file = _open(path)
     queue = _with_shards(name, shards, format)
-    stored, problem = 0, ""
+    stored, refusal = 0, None
     with Publisher() as publisher, _progress(file) as progress:
         bar = progress.add_task(queue.name, total=os.fstat(file.fileno()).st_size or None, items=0)
 
@@ -75,32 +75,47 @@ def publish(
         feed = Feed(file, lines=lines, skip=skip, advance=advance)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, interrupt)
-        rest = "no later one is"
         try:
             for burst in feed.bursts():
                 stored += publisher.publish_many(queue, burst, delay=delay, pack=pack)
         except PublishError as error:
-            stored += error.stored
-            if isinstance(error, NotAnnounced):
-                problem = f"No trigger got through ({error.__cause__ or 'no answer'}), so run "
-                problem += f"`wakeq notify {queue.name}` once the bus is back"
-            elif isinstance(error, InvalidItem):
-                problem = f"Item {skip + stored + 1:,} was refused: {error.__cause__}"
-            else:
-                problem, rest = str(error.__cause__).rstrip("."), "later ones may be too"
-    if feed.failure and not isinstance(feed.failure, BadInput | OSError):
-        raise feed.failure
-    problem = problem or str(feed.failure or ("" if feed.ended else "Interrupted"))
+            stored, refusal = stored + error.stored, error
+    problem = _problem(feed, refusal, queue.name, stored, skip)
     if as_json or not problem:
         sentence = f"Published {counted(stored, 'item')} to queue {queue.name!r}"
-        report(as_json, sentence, queue=queue.name, stored=stored, complete=not problem)
-    if problem and not stored:
-        raise Failure(f"{problem}. Nothing {'is known to be' if 'may' in rest else 'was'} stored")
+        report(as_json, sentence, queue=queue.name, stored=stored, ok=not problem)
     if problem:
-        raise Failure(
-            f"{problem}. Stored {counted(stored, 'item')} in queue {queue.name!r}; {rest}. "
-            f"To go on from there, pass --skip {skip + stored}"
-        )
+        raise Failure(problem)
+
+
+def _problem(
+    feed: "Feed", refusal: "PublishError | None", queue: str, stored: int, skip: int
+) -> str | None:
+    """What stopped the load, what is stored, and how to go on."""
+    from pubsub import InvalidItem, NotAnnounced
+
+    so_far, in_doubt = f"Stored {counted(stored, 'item')} in queue {queue!r}", False
+    read_all = feed.ended and not feed.failure
+    if isinstance(refusal, NotAnnounced):
+        cause = f"{_no_trigger(refusal)}. Run `wakeq notify {queue}` once the bus is back"
+        if read_all:
+            return f"{so_far}, which is all: do not send them again. {cause}"
+    elif isinstance(refusal, InvalidItem):
+        cause = f"Item {skip + stored + 1:,} was refused: {refusal.__cause__}"
+    elif refusal:
+        cause, in_doubt = str(refusal.__cause__).rstrip("."), True
+    elif read_all:
+        return None
+    else:
+        cause = str(feed.failure or "Interrupted")
+    if not stored:
+        return f"{cause}. Nothing {'is known to be' if in_doubt else 'was'} stored"
+    rest = "later ones may be stored too" if in_doubt else "no later one is stored"
+    return f"{cause}. {so_far}; {rest}. To go on from there, pass --skip {skip + stored}"
+
+
+def _no_trigger(error: Exception) -> str:
+    return f"No trigger got through: {error.__cause__ or 'the bus did not answer'}".rstrip(".")
 
 
 def notify(
@@ -122,7 +137,7 @@ def notify(
         try:
             publisher.notify(queue, payload_size=items)
         except NotAnnounced as error:
-            raise Failure(f"No trigger got through: {error.__cause__ or 'no answer'}") from None
+            raise Failure(_no_trigger(error)) from None
     typer.echo(f"Sent a trigger for queue {queue.name!r}")
 
 

@@ -51,6 +51,11 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def configured(**arguments: Any) -> None:
+        import logging
+
+        # A failure gets its one line. Only commands that start logging show what led up to it.
+        for library in ("wakeq", "azure"):
+            logging.getLogger(library).addHandler(logging.NullHandler())
         for name in _SETTINGS:
             if (value := arguments.pop(name)) is not None:
                 os.environ[f"WAKEQ_{name.upper()}"] = value
@@ -132,6 +137,11 @@ def start_logging(level: LogLevel = LogLevel.INFO) -> None:
 def own_command(*arguments: str) -> list[str]:
     """`wakeq ARGUMENTS`, for a child process. -P keeps the current folder from hiding wakeq."""
     return [sys.executable, "-P", "-m", "listener.cli", *arguments]
+
+
+def time_to_stop(app: "Listener") -> float:
+    """After its handlers, a listener still settles messages and runs its hooks."""
+    return app._plan.shutdown_timeout + 15
 
 
 def load_app(spec: str) -> "Listener":

@@ -2,6 +2,7 @@ import base64
 import json
 import os
 import queue
+import re
 import signal
 
 from pubsub import Admin, Publisher, Queue
@@ -70,6 +71,13 @@ def test_a_sender_that_may_not_count_can_publish(proxy, queue_name, monkeypatch)
     proxy.refuse(403, "AuthorizationPermissionMismatch", times=2)
     wakeq("publish", queue_name, "--bus", "none", stdin="1")
     assert bodies(queue_name) == [b"1"]
+
+
+def test_items_with_no_trigger_are_reported_as_stored(embedded, standin):
+    wrong_key = re.sub("SharedAccessKey=[^;]+", "SharedAccessKey=s3cret", standin.connection_string)
+    message = refusal("publish", "jobs", "--bus", wrong_key, stdin="1\n2\n")
+    assert "Stored 2 items" in message and "wakeq notify jobs" in message
+    assert "s3cret" not in message and len(bodies("jobs")) == 2
 
 
 def test_a_missing_file_is_named(embedded, folder):
