@@ -17,7 +17,7 @@ from pubsub import Publisher, Queue
 
 JOBS = Queue("jobs", int)
 WORKER = """
-import time
+import os, time
 from listener import Listener
 from pubsub import Queue
 
@@ -25,7 +25,7 @@ app = Listener()
 app.on(Queue("jobs", int))(print)
 
 def scale(instances):
-    print("asked", instances, time.time(), flush=True)
+    os.write(1, f"asked {instances} {time.time()}\\n".encode())  # Whole, among the log's lines.
 """
 
 
