@@ -13,7 +13,7 @@ _NAME = re.compile(f"(?:({_LABEL})/)?({_LABEL})")
 class KubernetesDeployment:
     """`name` is "deployment" or "namespace/deployment". Its pods outlive the agent.
 
-    Without `kubeconfig`, it uses the pod's service account, or else $KUBECONFIG or ~/.kube/config.
+    Without `kubeconfig`, it uses $KUBECONFIG, the pod's service account, or else ~/.kube/config.
     """
 
     def __init__(self, name: str, *, kubeconfig: str | os.PathLike[str] | None = None) -> None:
@@ -31,6 +31,7 @@ class KubernetesDeployment:
             ) from None
         logging.getLogger("httpx2").setLevel(logging.WARNING)  # It logs each request.
         self._resource = DeploymentScale
+        kubeconfig = kubeconfig or os.environ.get("KUBECONFIG")
         try:
             config = KubeConfig.from_file(os.fspath(kubeconfig)) if kubeconfig else None
             self._client = AsyncClient(config)

@@ -73,9 +73,9 @@ class Rig:
     def history(self):
         return [instances for _, instances in self.asked]
 
-    async def start_agent(self, scale=None, **options):
+    async def start_agent(self, scale=None, current=None, **options):
         app = self.app(Watched(self.storage, self.requests, self.faults))
-        target = Callback(scale or self.scale, self._current)
+        target = Callback(scale or self.scale, current or self._current)
         self._agent = Agent(app, target, **{"cooldown": 10} | options)
         self._serving = asyncio.create_task(self._agent.serve())
         await asyncio.sleep(15)

@@ -232,6 +232,18 @@ async def test_a_failing_target_is_reported_without_its_key_and_tried_again(rig,
 
 
 @on_virtual_time
+async def test_nothing_is_scaled_until_the_target_says_what_it_has(rig, caplog):
+    answers = [4, "four", None]
+
+    async def current():
+        return answers.pop()
+
+    await rig.publish(100.0)
+    await rig.start_agent(current=current)
+    assert (rig.history, caplog.text.count("must give a whole number")) == ([], 2)
+
+
+@on_virtual_time
 async def test_a_target_that_hangs_is_asked_again(rig):
     hangs = [asyncio.Event()]
 

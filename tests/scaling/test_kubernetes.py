@@ -14,6 +14,7 @@ from listener import Listener
 from listener.scaling import Agent, KubernetesDeployment
 from pubsub import AsyncPublisher, Queue
 from pubsub.stores.embedded import MemoryStorage
+from tests.cli.test_agent import WORKER, running_agent
 from tests.support import kubernetes
 from tests.support.waiting import until, wait_until
 from triggers.errors import ConfigurationError
@@ -102,6 +103,16 @@ async def test_the_agent_adopts_a_deployment_and_scales_it_with_the_example_role
             agent.stop()
             await serving
     assert namespace.replicas() == 1
+
+
+def test_the_command_scales_the_deployment_that_it_names(namespace, tmp_path, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", str(namespace.kubeconfig))
+    monkeypatch.setenv("WAKEQ_STORAGE", str(tmp_path / "store"))
+    (tmp_path / "worker.py").write_text(WORKER.format(queue="jobs"))
+    with running_agent(tmp_path, "--kubernetes", "worker", "--min", "2") as (agent, log):
+        wait_until(lambda: namespace.replicas() == 2)
+        assert not agent.children()
+        assert not any("HTTP" in line for line in log())
 
 
 async def test_the_example_role_allows_nothing_else(namespace):
