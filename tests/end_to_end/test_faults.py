@@ -26,8 +26,9 @@ def drop(queue):
 
 
 def test_storage_faults_on_every_operation_lose_nothing(
-    azure, proxy, listen, publisher, admin, queue
+    azure, proxy, listen, publisher, admin, queue, monkeypatch
 ):
+    monkeypatch.setattr("pubsub.outbox.MAX_COVER", 1)  # What a failed put asks for.
     listener = listen(lease=2, retry_delay=0).wait_asleep()
     kinds = ["500", "503", "reset-before", "reset-after"]
     operations = ["put", "lease", "update", "delete", "count"]
@@ -37,9 +38,10 @@ def test_storage_faults_on_every_operation_lose_nothing(
     proxy.fail("hang", operation="update")
     publisher.publish_many(queue, ({"n": n, "failures": n % 2} for n in range(20)), pack=False)
     wait_until(lambda: set(listener.records("done")) == set(range(20)), 90)
-    wait_until(lambda: not admin.depth(queue).messages, 90)
+    listener.wait_asleep()
     assert proxy.faults() == dict.fromkeys(kinds, len(operations)) | {"hang": 1}
-    assert admin.dead_letters(queue) == []
+    depth = admin.depth(queue)
+    assert (depth.messages, depth.dead_letters) == (0, 0)
     listener.stop()
 
 

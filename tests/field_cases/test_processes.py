@@ -14,8 +14,8 @@ def test_an_item_that_always_kills_its_process_is_dead_after_max_attempts(
 ):
     publisher.publish(queue, {"n": 1, "die": True})
     for _ in range(3):
-        assert listen(lease=2, max_attempts=3).wait() == -signal.SIGKILL
-    listen(lease=2, max_attempts=3).wait_for("dead")
+        assert listen(lease=1, max_attempts=3).wait() == -signal.SIGKILL
+    listen(lease=1, max_attempts=3).wait_for("dead")
     assert processes.records("started") == [1, 1, 1]
     (letter,) = admin.dead_letters(queue)
     assert letter.attempts == 3
