@@ -33,9 +33,11 @@ class Room:
         self.say(f"loaded, with {', '.join(players)} inside")
 
     def join(self, player: str) -> None:
-        self.say(f"{player} joins {', '.join(self.players)}")
-        self.players.append(player)
-        joined.release()
+        try:
+            self.say(f"{player} joins {', '.join(self.players)}")
+            self.players.append(player)
+        finally:
+            joined.release()
 
     def say(self, news: str) -> None:
         print(f"{self.name}: {news}\n", end="")  # One write, since rooms run in parallel.

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -14,8 +14,6 @@ from opentelemetry.metrics import CallbackOptions, Histogram, Observation
 from listener.state import QueueState
 from listener.waking.wake import State
 
-_Callback = Callable[[CallbackOptions], Iterable[Observation]]
-
 _COUNTERS = {
     "wakeq.items.handled": ("handled", "Items handled"),
     "wakeq.items.failed": ("failed", "Attempts that failed"),
@@ -24,12 +22,14 @@ _COUNTERS = {
     "wakeq.storage.requests": ("requests", "Storage requests made"),
     "wakeq.triggers": ("triggers", "Triggers received"),
 }
-_GAUGES = {
-    "wakeq.workers": ("active_workers", "Workers that are reading"),
-    "wakeq.depth.messages": ("depth", "Messages in the queue at the last count"),
-    "wakeq.depth.items": ("depth_items", "Estimated items in the queue at the last count"),
+_GAUGES: dict[str, tuple[Callable[[QueueState], int], str]] = {
+    "wakeq.workers": (attrgetter("active_workers"), "Workers that are reading"),
+    "wakeq.depth.messages": (attrgetter("depth"), "Messages in the queue at the last count"),
+    "wakeq.depth.items": (attrgetter("depth_items"), "Estimated items in those messages"),
+    "wakeq.link.up": (lambda queue: int(queue.link == "up"), "1 while triggers can arrive"),
 }
-_LATENCY_BUCKETS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 3600]
+LATENCY_MEANING = "From when a message was due to when it was leased"
+LATENCY_BUCKETS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 3600]
 
 
 class _Source(NamedTuple):
@@ -50,6 +50,7 @@ _sources: dict[object, _Source] = {}
 # A counter never falls, and the last export comes after its listener has stopped.
 _final_totals: dict[str, Counter[str]] = {field: Counter() for field, _ in _COUNTERS.values()}
 _lock = threading.Lock()
+latency_observers: list[Callable[[str, float], None]] = []
 
 
 @contextlib.contextmanager
@@ -67,51 +68,72 @@ def reporting(states: Callable[[], list[QueueState]], requests: Counter[str]) ->
 
 
 def record_latency(queue: str, seconds: float) -> None:
-    _instruments().record(max(0, seconds), _about(queue))
+    seconds = max(0, seconds)
+    _instruments().record(seconds, about(queue))
+    for observer in latency_observers:
+        observer(queue, seconds)
 
 
-def _about(queue: str) -> dict[str, str]:
+def about(queue: str) -> dict[str, str]:
     return {"messaging.system": "wakeq", "messaging.destination.name": queue}
 
 
-def _observe(value: Callable[[QueueState], int], **labels: str) -> _Callback:
-    return lambda options: [
-        Observation(value(state), _about(state.queue) | labels)
+class Metric(NamedTuple):
+    name: str
+    meaning: str
+    read: Callable[[], list[Observation]]
+    is_counter: bool = False
+
+
+def observed_metrics() -> list[Metric]:
+    """All but latency, which is recorded as it happens."""
+    counters = [
+        Metric(name, meaning, functools.partial(_count, field), is_counter=True)
+        for name, (field, meaning) in _COUNTERS.items()
+    ]
+    gauges = [
+        Metric(name, meaning, functools.partial(_gauge, value))
+        for name, (value, meaning) in _GAUGES.items()
+    ]
+    return [*counters, *gauges, Metric("wakeq.state", "1 for the queue's present state", _states)]
+
+
+def _gauge(value: Callable[[QueueState], int], **labels: str) -> list[Observation]:
+    return [
+        Observation(value(state), about(state.queue) | labels)
         for source in list(_sources.values())
         for state in source.states()
     ]
 
 
-def _count(field: str, options: CallbackOptions) -> list[Observation]:
+def _states() -> list[Observation]:
+    def one_if_in(state: State) -> list[Observation]:
+        return _gauge(lambda queue: int(queue.state is state), state=state.value)
+
+    return [observation for state in State for observation in one_if_in(state)]
+
+
+def _count(field: str) -> list[Observation]:
     with _lock:
         totals = _final_totals[field].copy()
         for source in list(_sources.values()):
             totals.update(source.totals(field))
-    return [Observation(total, _about(queue)) for queue, total in totals.items()]
+    return [Observation(total, about(queue)) for queue, total in totals.items()]
 
 
-def _in_state(state: State) -> _Callback:
-    return _observe(lambda queue: int(queue.state is state), state=state.value)
+def _callback(metric: Metric, options: CallbackOptions) -> list[Observation]:
+    return metric.read()
 
 
 @functools.cache
 def _instruments() -> Histogram:
     meter = metrics.get_meter("wakeq")
-    for name, (field, meaning) in _COUNTERS.items():
-        meter.create_observable_counter(name, [functools.partial(_count, field)], "", meaning)
-    for name, (field, meaning) in _GAUGES.items():
-        meter.create_observable_gauge(name, [_observe(attrgetter(field))], description=meaning)
-    meter.create_observable_gauge(
-        "wakeq.state", list(map(_in_state, State)), description="1 for the queue's present state"
-    )
-    meter.create_observable_gauge(
-        "wakeq.link.up",
-        [_observe(lambda queue: int(queue.link == "up"))],
-        description="1 while triggers can arrive; 0 while the queue is polled",
-    )
+    for metric in observed_metrics():
+        callbacks = [functools.partial(_callback, metric)]
+        if metric.is_counter:
+            meter.create_observable_counter(metric.name, callbacks, "", metric.meaning)
+        else:
+            meter.create_observable_gauge(metric.name, callbacks, "", metric.meaning)
     return meter.create_histogram(
-        "wakeq.latency",
-        "s",
-        "From when a message was due to when it was leased",
-        explicit_bucket_boundaries_advisory=_LATENCY_BUCKETS,
+        "wakeq.latency", "s", LATENCY_MEANING, explicit_bucket_boundaries_advisory=LATENCY_BUCKETS
     )

@@ -13,9 +13,8 @@ from listener.cli.shared import (
     load_app,
     own_command,
     start_logging,
+    time_to_stop,
 )
-
-_TIME_TO_EXIT = 15  # After its handlers, a listener still settles messages and runs its hooks.
 
 
 def _function(help: str) -> Any:
@@ -75,7 +74,7 @@ def agent(
         target = scaling.Callback(_load(callback), _load(current) if current else None)
     else:
         command = own_command("run", spec, "--log-level", log_level)
-        target = scaling.LocalProcesses(command, grace=app._plan.shutdown_timeout + _TIME_TO_EXIT)
+        target = scaling.LocalProcesses(command, grace=time_to_stop(app))
     chosen = _load(policy) if policy else None
     try:
         scaler = scaling.Agent(

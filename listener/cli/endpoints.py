@@ -15,14 +15,12 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any, Protocol
 
-from opentelemetry import metrics
-from opentelemetry.exporter.prometheus import PrometheusMetricReader
-from opentelemetry.sdk.metrics import MeterProvider
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
 
 from listener.app import Listener
+from listener.cli.prometheus import export_to_prometheus
 from listener.cli.shared import Failure
 from listener.scaling.supervisor import Supervisor
 from triggers.runtime.loop_thread import call_on
@@ -45,12 +43,7 @@ class Source(Protocol):
 class OneProcess:
     def __init__(self, app: Listener) -> None:
         self._app = app
-        reader = PrometheusMetricReader(scope_info_enabled=False)
-        provider = metrics.get_meter_provider()
-        if isinstance(provider, MeterProvider):
-            provider.add_metric_reader(reader)
-        else:
-            metrics.set_meter_provider(MeterProvider([reader]))
+        export_to_prometheus()
 
     def health(self) -> dict[str, Any]:
         serving, queues = self._app._serving, [q.query_state() for q in self._app.queues]

@@ -51,6 +51,8 @@ def test_run_handles_items_serves_its_figures_and_stops_cleanly(env, write_worke
         running.saying("handled one")
         wait_until(lambda: handled(port) == 1 and health(port)["status"] == "ok")
         wait_until(lambda: samples(port, "wakeq_dead_letters_total")[0].value == 1)
+        [latencies] = samples(port, "wakeq_latency_seconds_count")
+        assert (latencies.value, latencies.labels["messaging_destination_name"]) == (2, queue_name)
         assert get(port, "/health")[0] == 200 and get(port, "/other")[0] == 404
         assert running.stop() == 0
 
@@ -67,7 +69,7 @@ def test_health_and_metrics_make_no_storage_request(proxy, write_worker, folder)
         assert proxy.requests() == before
 
 
-def test_metrics_join_the_applications_own_provider(embedded, write_worker, folder, queue_name):
+def test_metrics_are_served_beside_a_users_own_provider(embedded, write_worker, folder, queue_name):
     write_worker()
     with open("worker.py", "a") as worker:
         worker.write("from opentelemetry import metrics\n")
