@@ -62,11 +62,9 @@ def triage(pack: Pack, reads: int, max_attempts: int) -> Verdict:
     pack.crashes += unexplained
     pack.reads, pack.alone = reads - 1, False
     suspect = pack.crashes >= _SUSPECT_AFTER_CRASHES
-    if not unexplained:
-        return Verdict.RUN_ALONE if suspect else Verdict.RUN
-    if len(pack) > 1:
-        if was_alone or (suspect and not was_suspect):
-            return Verdict.SPLIT
+    if unexplained and was_alone and len(pack) > 1:
+        return Verdict.SPLIT
+    if not unexplained or len(pack) > 1:
         return Verdict.RUN_ALONE if suspect else Verdict.RUN
     if was_alone or (unexplained == 1 and not was_suspect and pack.attempts + 1 < max_attempts):
         pack.attempts += 1

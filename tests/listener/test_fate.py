@@ -82,10 +82,12 @@ def test_crashes_in_company_never_make_a_dead_letter(size, gaps, most):
         assert size == 1 or pack.attempts == 0
 
 
-def test_a_pack_is_split_on_its_second_crash_and_its_pieces_run_alone():
+def test_a_pack_runs_alone_after_two_crashes_and_is_split_only_if_it_crashes_then():
     assert triage(pack_of(100), 2, 5) is Verdict.RUN
     pack = pack_of(100)
-    assert triage(pack, 3, 5) is Verdict.SPLIT
+    assert triage(pack, 3, 5) is Verdict.RUN_ALONE
+    pack.alone = True
+    assert triage(pack, 4, 5) is Verdict.SPLIT
     piece = pack.piece(range(4))
     assert triage(piece, 1, 5) is Verdict.RUN_ALONE
     assert triage(piece, 2, 5) is Verdict.RUN_ALONE  # Another piece crashed while it waited.
