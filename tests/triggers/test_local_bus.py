@@ -257,7 +257,9 @@ async def test_a_file_in_place_of_the_folder_is_a_configuration_error(tmp_path, 
         await sender.subscribe(None, Ear())
 
 
-@pytest.mark.parametrize("data", [frame(b"?" * 32, b"forged"), b"GET / HTTP/1.1\r\n\r\n"])
+@pytest.mark.parametrize(
+    "data", [frame(b"?" * 32, b"forged"), b"GET / HTTP/1.1\r\n\r\n"], ids=["forged", "http"]
+)
 async def test_a_sender_without_the_secret_is_hung_up_on(address, folder, sender, data):
     async with listening(address) as ear:
         reader, writer = await asyncio.open_connection(
