@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from opentelemetry import trace
@@ -126,13 +127,14 @@ async def test_each_item_of_a_pack_keeps_its_trace_through_retries_and_a_redrive
     assert [e for e in errors if e] == ["KeyError", "KeyError", "listener.delivery.Reject"]
 
 
-@pytest.mark.parametrize("crashes", [0, 2])
+@pytest.mark.parametrize("crashes", [0, 1])
 @virtual
 async def test_traces_survive_splits_for_slowness_and_for_crashes(world, spans, crashes):
     traces, app, seen = await publish_together(world, 12), world.listener(), {}
-    for _ in range(crashes):
-        await world.store.lease("numbers", 1, 1)
-        await asyncio.sleep(2)
+    if crashes:  # As a listener that died while running the pack alone leaves it.
+        [message] = await world.store.lease("numbers", 1, 1)
+        note = wire.encode(replace(wire.decode(message), alone=True))
+        await world.store.update("numbers", message.id, message.receipt, 0, note)
 
     @app.on(numbers, concurrency=1)
     async def handle(n):
