@@ -16,6 +16,7 @@ T = TypeVar("T")
 Format = Literal["wakeq", "json", "base64"]
 
 _NAME = re.compile(r"(?=.{3,63}\Z)[a-z0-9]+(-[a-z0-9]+)*")
+_SHARD_SUFFIX = re.compile(r"-shard-[0-9]+\Z")
 _LONGEST_NAME = 63
 
 
@@ -71,6 +72,11 @@ class Queue(Generic[T]):
             raise ValueError(
                 f"{name!r} is no queue name: use 3 to 63 letters, digits and single hyphens, "
                 "with no hyphen at either end"
+            )
+        if suffix := _SHARD_SUFFIX.search(name.lower()):
+            raise ValueError(
+                f"{name!r} is no queue name: one that ends in -shard-<number> is a shard, which "
+                f"the listeners of {name[: suffix.start()]!r} would drain. Choose another name"
             )
         if not (type(shards) is int and 1 <= shards <= MAX_SHARDS):
             raise ValueError(f"shards must be from 1 to {MAX_SHARDS}, not {shards!r}")

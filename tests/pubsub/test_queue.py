@@ -44,3 +44,14 @@ def test_long_names_give_legal_and_distinct_derived_names():
     for name in names:
         check_queue(name)
     assert len(set(names)) == len(names)
+
+
+@pytest.mark.parametrize("name", ["charges-shard-1", "Charges-SHARD-63", "a" * 50 + "-shard-2"])
+def test_a_name_that_another_queues_listener_would_take_for_a_shard_is_refused(name):
+    with pytest.raises(ValueError, match="ends in -shard-<number>"):
+        Queue(name)
+
+
+@pytest.mark.parametrize("name", ["charges-poison", "shard-1", "eu-shard-1-out", "eu-shard1"])
+def test_a_name_that_is_no_shards_is_allowed(name):
+    assert Queue(name).name == name
