@@ -11,7 +11,7 @@ from pubsub.dead_letters import DeadLetter, Walk, letters_in, load_blob, read_le
 from pubsub.packing import Parcel, fit
 from pubsub.queue import Queue
 from pubsub.settings import Options
-from pubsub.stored_queue import POISON, StoredQueue, all_of
+from pubsub.stored_queue import PATIENCE, POISON, StoredQueue, all_of
 from pubsub.stores.base import MAX_MESSAGES_PER_READ, Message
 from pubsub.wire import Pack
 from triggers.errors import WakeqError
@@ -46,21 +46,21 @@ class AsyncAdmin(AsyncClient):
 
     async def depth(self, queue: Queue[Any]) -> Depth:
         stored = self._existing(queue)
-        counts = await stored.count_all(1, search=True)
+        (first, dead), others = await all_of(
+            [all_of([stored.count(0), stored.count(POISON)]), stored.search(1)]
+        )
+        counts = [first, *others]
         sample = await self._sample(stored, counts, 8)
         per_message = sum(map(len, sample)) / len(sample) if sample else 1
         messages = sum(counts)
-        return Depth(
-            messages, round(messages * per_message), await stored.count(POISON), len(counts)
-        )
+        return Depth(messages, round(messages * per_message), dead, len(counts))
 
-    async def shards(self, queue: Queue[Any]) -> int:
-        """How many shards exist in storage: 0 if the queue does not."""
+    async def shards(self, queue: Queue[Any], *, patience: Duration = PATIENCE) -> int:
+        """How many shards exist, or 0. Storage has `patience` to give its first answer."""
         stored = self._existing(queue)
-        counts = await stored.count_all(0, search=True)
-        if not counts:
-            await stored.count(0)  # The search takes a refusal for absence; this raises it.
-        return len(counts)
+        # The search takes a refusal for absence; this raises it.
+        await stored.count(0, seconds(patience, "patience"))
+        return len(await stored.search(0))
 
     async def peek(self, queue: Queue[Any], limit: int = 32) -> list[Waiting]:
         """Items that are ready to run, from each shard's first 32 messages. Changes nothing."""

@@ -16,8 +16,8 @@ from rich.text import Text
 
 from listener.cli import output
 from listener.cli.gauge import Gauge
-from listener.cli.shared import counted
-from pubsub import AsyncAdmin, Queue
+from listener.cli.shared import FIRST_ANSWER, counted, no_queue
+from pubsub import AsyncAdmin, Depth, Queue
 from pubsub.connection import Connection
 from pubsub.settings import Settings
 from pubsub.stored_queue import all_of
@@ -31,6 +31,12 @@ from triggers.runtime.text import printable
 
 _FRAME = 0.1
 _HEADINGS = ["Queue", ">Messages", ">~Items", ">Dead", ">Shards", ">Triggers", "Latest", "Counts"]
+
+
+async def _depth_of_existing(admin: AsyncAdmin, name: str) -> Depth:
+    if not await admin.shards(Queue(name), patience=FIRST_ANSWER):
+        raise no_queue(name)
+    return await admin.depth(Queue(name))
 
 
 class Board:
@@ -55,7 +61,7 @@ class Board:
 
     async def show_once(self) -> None:
         async with AsyncAdmin(storage=self._settings.storage, bus="none") as admin:
-            depths = await all_of([admin.depth(Queue(name)) for name in self._gauges])
+            depths = await all_of([_depth_of_existing(admin, name) for name in self._gauges])
         rows = [{"queue": n} | asdict(d) for n, d in zip(self._gauges, depths, strict=True)]
         if self._as_json:
             output.print_json({"queues": rows})

@@ -40,7 +40,8 @@ def cost(
     prices = Prices(storage_price, bus_base, bus_included, bus_price)
     ways = estimates(load, prices, interval, backed_off, trigger_delay)
     if as_json:
-        return output.print_json({"estimates": ways, "verdict": verdict(ways)})
+        output.print_json({"estimates": ways, "verdict": verdict(ways)})
+        return
     rows: list[list[str | int]] = [
         ["Idle requests a day", *(way.idle_requests_per_day for way in ways)],
         ["Storage while idle", *(f"${way.idle_cost:,.2f}" for way in ways)],
@@ -52,4 +53,3 @@ def cost(
     ]
     headings = ["", *(f">{way.name.capitalize()}" for way in ways)]
     output.console().print(output.table(headings, rows), "", verdict(ways), sep="\n")
-    return None

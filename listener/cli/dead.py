@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from listener.cli.queues import existing_queue, report
-from listener.cli.shared import AsJson, Failure, QueueName, Yes, confirm, counted
+from listener.cli.queues import existing_queue
+from listener.cli.shared import AsJson, Failure, QueueName, Yes, confirm, counted, report
 
 if TYPE_CHECKING:
     from pubsub import Admin, DeadLetter, Queue
@@ -46,7 +46,10 @@ def show(name: QueueName, ids: Ids = None, every: Every = False, as_json: AsJson
         # Only a search by id loads large items from their blobs.
         letters = _find(admin, queue, chosen or [each.id for each in admin.dead_letters(queue)])
     if as_json:
-        return output.print_json(list(map(_fields, letters)))
+        output.print_json(list(map(_fields, letters)))
+        return
+    if not letters:
+        output.say(f"Queue {queue.name!r} has no dead letters")
     for letter in letters:
         output.say(f"id:       {letter.id}")
         output.say(f"attempts: {letter.attempts}")
@@ -56,7 +59,6 @@ def show(name: QueueName, ids: Ids = None, every: Every = False, as_json: AsJson
         missing = letter.blob and not letter.body and f"(its blob {letter.blob} is gone)"
         output.say(f"item:     {missing or output.text_of(letter.body)}")
         output.say()
-    return None
 
 
 def redrive(

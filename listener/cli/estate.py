@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from listener.app import Listener
-from listener.cli.shared import Failure
+from listener.cli.shared import FIRST_ANSWER, Failure
 from pubsub.connection import Connection
 from pubsub.queue import Queue
 from pubsub.stored_queue import POISON
@@ -14,6 +14,7 @@ from triggers.servicebus import ServiceBusAddress
 
 _SEND, _CONTRIBUTE = "Storage Queue Data Message Sender", "Storage Queue Data Contributor"
 _BLOBS, _RING = "Storage Blob Data Contributor", "Azure Service Bus Data Sender"
+_READ = "Storage Queue Data Reader"
 _HEAR, _OWN = "Azure Service Bus Data Receiver", "Azure Service Bus Data Owner"
 
 
@@ -51,6 +52,8 @@ class Estate:
         connection = Connection(replace(self._settings, bus=None), Counter())
         try:
             for queue in self._inputs + self._outputs:
+                # Creation is retried for a minute, which is too long for a wrong address.
+                await connection.stored(queue, only_existing=True).count(0, FIRST_ANSWER)
                 await connection.stored(queue).create(queue.shards - 1)
             for queue in self._inputs:
                 await connection.stored(queue).create(POISON)
@@ -69,12 +72,13 @@ class Estate:
         }
 
     def roles(self) -> list[Role]:
-        """For a publisher with create=False, and for this listener as it is declared."""
+        """For a publisher with create=False, and for this listener, as declared, and its agent."""
         topic = [f"topic {self._bus.topic}"] if self._bus else []
         container, read = [f"container {CONTAINER}"], self._read_queues()
+        shards = _shards(self._inputs)
         outputs = [name for name in _shards(self._outputs) if name not in read]
         roles = [
-            Role("publisher", _SEND, _shards(self._inputs), "putting items"),
+            Role("publisher", _SEND, shards, "putting items"),
             Role("publisher", _BLOBS, container, "large items"),
             Role("publisher", _RING, topic, "sending triggers"),
             Role("listener", _CONTRIBUTE, read, "leases, counts, retries, dead letters"),
@@ -82,11 +86,21 @@ class Estate:
             Role("listener", _BLOBS, container, "large items"),
         ]
         if self._settings.create:
-            roles.append(Role("listener", _OWN, topic, "making its subscription (create=True)"))
+            roles += [
+                Role("listener", _OWN, topic, "making its subscription (create=True)"),
+                Role("agent", _CONTRIBUTE, shards, "counts, peeks, making queues (create=True)"),
+                Role("agent", _OWN, topic, "making its subscription (create=True)"),
+            ]
         else:
             subscriptions = [f"subscription {name}" for name in self._subscriptions]
-            roles.append(Role("listener", _HEAR, subscriptions, "receiving triggers"))
-            roles.append(Role("listener", _RING, topic, "triggers for outputs and split packs"))
+            roles += [
+                Role("listener", _HEAR, subscriptions, "receiving triggers, on its own one"),
+                Role("listener", _RING, topic, "triggers for outputs and split packs"),
+                Role("agent", _READ, shards, "counts and peeks"),
+                Role(
+                    "agent", _HEAR, ["its own subscription"] if topic else [], "receiving triggers"
+                ),
+            ]
         return [role for role in roles if role.on]
 
     def _read_queues(self) -> list[str]:

@@ -4,22 +4,26 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import orjson
 from pydantic_core import from_json
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from triggers.runtime.text import printable
+
+if TYPE_CHECKING:  # Rich takes a tenth of a command's time, and JSON does not need it.
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
 
 _PREVIEW = 200
 _BEYOND_ASCII = re.compile(r"[^ -~]")
 
 
-def console(*, stderr: bool = False) -> Console:
+def console(*, stderr: bool = False) -> "Console":
     """A pipe has no width, so nothing is wrapped for one."""
+    from rich.console import Console
+
     stream = sys.stderr if stderr else sys.stdout
     width = None if stream.isatty() else 10_000
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
@@ -29,21 +33,23 @@ def say(line: str = "") -> None:
     print(printable(line), flush=True)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str | int | Text]]) -> Table:
+def table(headings: Sequence[str], rows: Iterable[Sequence["str | int | Text"]]) -> "Table":
     """A heading that starts with ">" is for figures, which are aligned to the right."""
+    from rich.table import Table
+    from rich.text import Text
+
+    def cell(value: str | int | Text) -> Text:
+        if isinstance(value, Text):
+            return value
+        return Text(f"{value:,}" if isinstance(value, int) else printable(value))
+
     grid = Table(box=None, pad_edge=False)
     for heading in headings:
         justify: Any = "right" if heading.startswith(">") else "left"
         grid.add_column(heading.removeprefix(">"), justify=justify, overflow="fold")
     for row in rows:
-        grid.add_row(*map(_cell, row))
+        grid.add_row(*map(cell, row))
     return grid
-
-
-def _cell(value: str | int | Text) -> Text:
-    if isinstance(value, Text):
-        return value
-    return Text(f"{value:,}" if isinstance(value, int) else printable(value))
 
 
 def when(moment: datetime) -> str:

@@ -36,10 +36,10 @@ def provision(
         asyncio.run(estate.create())
     entities, roles = estate.entities(), estate.roles()
     if as_json:
-        return output.print_json({"created": not dry_run, "entities": entities, "roles": roles})
+        output.print_json({"created": not dry_run, "entities": entities, "roles": roles})
+        return
     console = output.console()
     rows = [(kind, ", ".join(names)) for kind, names in entities.items() if names]
     console.print(output.table(["Needed" if dry_run else "Ready", "Names"], rows), "")
     grants = [(role.who, role.role, ", ".join(role.on), role.why) for role in roles]
     console.print(output.table(["Identity", "Least role in Azure", "On", "For"], grants))
-    return None

@@ -6,18 +6,27 @@ import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from listener.cli.queues import report
-from listener.cli.shared import AsJson, Failure, QueueName, counted, named_queue
+from listener.cli.shared import (
+    FIRST_ANSWER,
+    AsJson,
+    Failure,
+    QueueName,
+    counted,
+    named_queue,
+    no_queue,
+    report,
+    require_store,
+)
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
     from listener.cli.feed import Feed
-    from pubsub import PublishError, Queue
+    from pubsub import PublishError
 
 Shards = Annotated[
     int | None, typer.Option(min=1, help="The queue's shards.  [default: as many as it has]")
@@ -59,7 +68,8 @@ def publish(
     from pubsub import Publisher, PublishError
 
     file = _open(path)
-    queue = _with_shards(name, shards, format)
+    shards = shards or _existing_shards(name)
+    queue = named_queue(name, shards=shards or 1, format=format.value)
     stored, refusal = 0, None
     with Publisher() as publisher, _progress(file) as progress:
         bar = progress.add_task(queue.name, total=os.fstat(file.fileno()).st_size or None, items=0)
@@ -82,7 +92,8 @@ def publish(
             stored, refusal = stored + error.stored, error
     problem = _problem(feed, refusal, queue.name, stored, skip)
     if as_json or not problem:
-        sentence = f"Published {counted(stored, 'item')} to queue {queue.name!r}"
+        which = "queue" if shards else "the new queue"
+        sentence = f"Published {counted(stored, 'item')} to {which} {queue.name!r}"
         report(as_json, sentence, queue=queue.name, stored=stored, ok=not problem)
     if problem:
         raise Failure(problem)
@@ -130,12 +141,17 @@ def notify(
     from pubsub import NotAnnounced, Publisher
     from pubsub.settings import read_settings
 
-    if not read_settings().bus:
+    queue, settings = named_queue(name), read_settings()
+    if not settings.bus:
         raise Failure("The bus is set to none, so there is nobody to notify: listeners poll")
-    queue = _with_shards(name, shards, Format.WAKEQ)
+    if not items:
+        require_store(settings.storage)
+    shards = shards or _existing_shards(name)
+    if not (shards or items):  # Items that are yet to come may be the queue's first.
+        raise no_queue(queue.name)
     with Publisher() as publisher:
         try:
-            publisher.notify(queue, payload_size=items)
+            publisher.notify(named_queue(name, shards=shards or 1), payload_size=items)
         except NotAnnounced as error:
             raise Failure(_no_trigger(error)) from None
     typer.echo(f"Sent a trigger for queue {queue.name!r}")
@@ -154,17 +170,16 @@ def _open(path: Path) -> io.FileIO:
         raise Failure(f"Cannot read {path}: {error.strerror}{hint}") from None
 
 
-def _with_shards(name: str, shards: int | None, format: Format) -> "Queue[Any]":
+def _existing_shards(name: str) -> int:
     from pubsub import Admin
     from triggers import ConfigurationError
 
-    if shards is None:
-        with Admin(bus="none") as admin:
-            try:
-                shards = admin.shards(named_queue(name))
-            except ConfigurationError:
-                shards = 1  # The right to add is not the right to count. Every queue has shard 0.
-    return named_queue(name, shards=shards or 1, format=format.value)
+    queue = named_queue(name)
+    with Admin(bus="none") as admin:
+        try:
+            return admin.shards(queue, patience=FIRST_ANSWER)
+        except ConfigurationError:
+            return 1  # The right to add is not the right to count. Every queue has shard 0.
 
 
 def _progress(file: io.FileIO) -> "Progress":

@@ -6,7 +6,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from listener.cli.shared import AsJson, Failure, QueueName, Yes, confirm, counted, named_queue
+from listener.cli.shared import (
+    FIRST_ANSWER,
+    AsJson,
+    QueueName,
+    Yes,
+    confirm,
+    counted,
+    named_queue,
+    no_queue,
+    report,
+    require_store,
+)
 
 if TYPE_CHECKING:
     from pubsub import Admin, Queue
@@ -16,21 +27,14 @@ if TYPE_CHECKING:
 def existing_queue(name: str, *, ringing: bool = False) -> Iterator[tuple["Admin", "Queue[Any]"]]:
     """An admin, and the queue with the shards that it has. Only `ringing` needs a bus."""
     from pubsub import Admin
+    from pubsub.settings import read_settings
 
-    queue = named_queue(name)
-    with Admin(bus=None if ringing else "none") as admin:
-        if not (shards := admin.shards(queue)):
-            raise Failure(f"There is no queue {queue.name!r}; check its name and WAKEQ_STORAGE")
+    queue, settings = named_queue(name), read_settings(bus=None if ringing else "none")
+    require_store(settings.storage)
+    with Admin(storage=settings.storage, bus=settings.bus or "none") as admin:
+        if not (shards := admin.shards(queue, patience=FIRST_ANSWER)):
+            raise no_queue(queue.name)
         yield admin, named_queue(name, shards=shards)
-
-
-def report(as_json: bool, sentence: str, **facts: object) -> None:
-    from listener.cli import output
-
-    if as_json:
-        output.print_json(facts)
-    else:
-        output.say(sentence)
 
 
 def peek(

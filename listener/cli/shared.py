@@ -17,6 +17,7 @@ from listener.import_names import NameTaken, check_import_names
 if TYPE_CHECKING:
     from listener.app import Listener
     from pubsub.queue import Queue
+    from pubsub.stores.base import Storage
 
 _SETTINGS = {
     "storage": "A connection string, an account URL or a folder.",
@@ -24,6 +25,9 @@ _SETTINGS = {
     "topic": "The topic that carries triggers.",
 }
 _flags_given: list[str] = []
+
+FIRST_ANSWER = 2
+"""Seconds of retries for a command's first request: a wrong address is likelier than a blip."""
 
 
 class Failure(Exception):
@@ -86,11 +90,13 @@ def reporting_failures() -> Iterator[None]:
     except typer.Abort:
         sys.exit("wakeq: Stopped; nothing was changed")
     except Exception as error:
-        from triggers.errors import WakeqError
+        from triggers.errors import Unavailable, WakeqError
         from triggers.runtime.text import printable
 
         if isinstance(error, typer.TyperException):
             text, code = f"{error.format_message()} (see --help)", error.exit_code
+        elif isinstance(error, Unavailable):
+            text, code = f"{str(error).rstrip('.')}. `wakeq doctor` checks the settings", 1
         elif isinstance(error, Failure | WakeqError | OSError):
             text, code = str(error), 1
         else:
@@ -109,6 +115,28 @@ def named_queue(name: str, **options: Any) -> "Queue[Any]":
         return Queue(name, RawJson, **options)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
+
+
+def no_queue(name: str) -> Failure:
+    return Failure(f"There is no queue {name!r}; check its name and WAKEQ_STORAGE")
+
+
+def require_store(storage: "Storage") -> None:
+    """For commands that only look or repair, which must not make a store of a mistyped folder."""
+    from pubsub.stores.embedded import FolderStorage
+    from pubsub.stores.sqlite.database import FILE_NAME
+
+    if isinstance(storage, FolderStorage) and not (storage.folder / FILE_NAME).exists():
+        raise Failure(f"There are no queues in {storage.folder}; check WAKEQ_STORAGE")
+
+
+def report(as_json: bool, sentence: str, **facts: object) -> None:
+    from listener.cli import output
+
+    if as_json:
+        output.print_json(facts)
+    else:
+        output.say(sentence)
 
 
 def confirm(question: str, yes: bool) -> None:

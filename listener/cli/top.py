@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from listener.cli.shared import AsJson, Failure, load_app, named_queue
+from listener.cli.shared import AsJson, Failure, load_app, named_queue, require_store
 
 
 def top(
@@ -23,12 +23,15 @@ def top(
     It follows the bus, so watching empty queues costs no storage requests. When piped, it prints
     again at each change.
     """
+    import asyncio
+
     from listener.cli.board import Board
     from listener.signals import run_until_signalled
     from pubsub.settings import read_settings
 
-    apps = [load_app(name) for name in names or () if ":" in name]
-    queues = [named_queue(name).name for name in names or () if ":" not in name]
+    specs = [name for name in names or () if ":" in name or name.endswith(".py")]
+    apps = list(map(load_app, specs))
+    queues = [named_queue(name).name for name in names or () if name not in specs]
     queues += [listener.queue.name for app in apps for listener in app.queues]
     options = apps[0]._options.copy() if apps else {}
     options["create"] = True  # An application's own subscription must keep its triggers.
@@ -38,4 +41,8 @@ def top(
     if not (queues or settings.bus):
         raise Failure("Name the queues: with --once, or with no bus, no trigger can name them")
     board = Board(settings, queues, as_json=as_json)
-    run_until_signalled(board.show_once if once else board.show_live, board.stop)
+    if once:
+        require_store(settings.storage)
+        asyncio.run(board.show_once())
+    else:
+        run_until_signalled(board.show_live, board.stop)

@@ -27,7 +27,7 @@ class KubernetesDeployment:
             from lightkube.resources.apps_v1 import DeploymentScale
         except ImportError:
             raise ConfigurationError(
-                "Scaling a Deployment needs an extra: pip install 'wakeq[kubernetes]'"
+                "Scaling a Deployment needs lightkube: install wakeq's `kubernetes` extra"
             ) from None
         logging.getLogger("httpx2").setLevel(logging.WARNING)  # It logs each request.
         self._resource = DeploymentScale

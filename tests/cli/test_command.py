@@ -35,6 +35,36 @@ def test_a_bad_queue_name_gets_the_rule(embedded):
     assert "3 to 63" in refusal("peek", "my_queue", code=2)
 
 
+LOOKS = [["peek", "jobs"], ["notify", "jobs"], ["top", "jobs", "--once"]]
+
+
+@pytest.mark.parametrize("command", LOOKS, ids=lambda command: command[0])
+def test_a_mistyped_folder_or_queue_is_named_and_not_created(folder, command):
+    assert "no queues in" in refusal(*command, "--storage", "./data")
+    assert not (folder / "data").exists()
+    assert "the new queue" in wakeq("publish", "other", "--storage", "./data", stdin="1").stdout
+    assert "no queue 'jobs'" in refusal(*command, "--storage", "./data")
+
+
+@pytest.mark.parametrize(
+    "command", [["peek", "jobs"], ["publish", "jobs"], ["provision", "worker"]], ids=lambda c: c[0]
+)
+def test_storage_that_fails_from_the_start_is_soon_given_up_on(proxy, write_worker, command):
+    write_worker()
+    proxy.refuse(500, "InternalError", times=15)
+    settings = "--storage", proxy.connection_string, "--bus", "none"
+    assert "wakeq doctor" in refusal(*command, *settings)
+
+
+def test_json_from_storage_loads_neither_tables_nor_unused_sdks(env, queue_name, monkeypatch):
+    wakeq("publish", queue_name, stdin="1")
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    printed = wakeq("peek", queue_name, "--json").stderr
+    imported = {line.split("|")[-1].strip() for line in printed.splitlines()}
+    assert "pubsub" in imported
+    assert not imported & {"rich", "azure.servicebus", "azure.storage.blob"}
+
+
 def test_an_error_in_the_users_module_keeps_its_traceback(embedded, folder):
     (folder / "worker.py").write_text("open('no-such-config')")
     assert 'worker.py", line 1' in wakeq("run", "worker:app", code=1).stderr

@@ -68,7 +68,7 @@ def test_a_slow_pipe_is_published_as_it_comes_and_ctrl_c_tells_how_far(embedded)
 
 def test_a_sender_that_may_not_count_can_publish(proxy, queue_name, monkeypatch):
     monkeypatch.setenv("WAKEQ_STORAGE", proxy.connection_string)
-    proxy.refuse(403, "AuthorizationPermissionMismatch", times=2)
+    proxy.refuse(403, "AuthorizationPermissionMismatch")
     wakeq("publish", queue_name, "--bus", "none", stdin="1")
     assert bodies(queue_name) == [b"1"]
 

@@ -72,4 +72,8 @@ def test_the_roles_cover_all_that_a_listener_calls(embedded, standin, write_work
         "Azure Service Bus Data Receiver": ["subscription one"],
         "Azure Service Bus Data Sender": ["topic wakeq-triggers"],
     }
+    assert {each["role"]: each["on"] for each in roles if each["who"] == "agent"} == {
+        "Storage Queue Data Reader": [queue_name],
+        "Azure Service Bus Data Receiver": ["its own subscription"],
+    }
     assert not os.path.exists(os.environ["WAKEQ_STORAGE"])
