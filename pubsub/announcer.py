@@ -39,6 +39,11 @@ class Announcer:
         """Someone has given up waiting, and no trigger has got through since."""
         self._forget_news()
 
+    @property
+    def refused(self) -> bool:
+        """The last trigger met a fault that waiting will not mend."""
+        return isinstance(self._failure, ConfigurationError)
+
     def _forget_news(self) -> None:
         self._items = self._messages = 0
         self._shards: set[int] = set()
@@ -68,7 +73,7 @@ class Announcer:
         deadline = monotonic() + patience
         while self._channel and not self.cover.covers(stored):
             left = deadline - monotonic()
-            if left <= 0 or isinstance(self._failure, ConfigurationError):
+            if left <= 0 or self.refused:
                 self.in_outage = True
                 raise NotAnnounced(
                     f"No trigger for queue {self._queue.name!r} got through: "

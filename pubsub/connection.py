@@ -66,7 +66,8 @@ class Connection:
     async def close(self) -> None:
         await self._opening.cancel()
         await self._puts.close(PATIENCE)
-        await self._rings.join(PATIENCE)
+        if not any(outbox.announcer.refused for outbox in self._outboxes.values()):
+            await self._rings.join(PATIENCE)
         if self._rings:
             log.error("Closing with stored items that no trigger announced; run `wakeq notify`")
         await self._rings.cancel()

@@ -81,11 +81,16 @@ class StoredQueue:
     ) -> list[int]:
         """Each shard's count. `search` goes on past `shards`, to any that others have created."""
         counts = await all_of([self.count(shard, patience) for shard in range(shards)])
+        return counts + await self.search(shards) if search else counts
+
+    async def search(self, first: int) -> list[int]:
+        """The count of each shard that exists, from `first` on."""
+        counts: list[int] = []
         # Rights that end at the declared shards hide the rest as surely as their absence does.
         with contextlib.suppress(ConfigurationError):
-            while search and len(counts) < MAX_SHARDS:
-                probe = self._retry(lambda: self._store.count(self.name(len(counts))), None)
-                counts.append(await probe)
+            for shard in range(first, MAX_SHARDS):
+                request = functools.partial(self._store.count, self.name(shard))
+                counts.append(await self._retry(request, None))
         return counts
 
     async def update(

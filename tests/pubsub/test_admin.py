@@ -6,10 +6,10 @@ import random
 import pytest
 
 from listener import Delivery, Reject
-from pubsub import Admin, Depth, NotAnnounced, Publisher, Queue, wire
+from pubsub import Admin, AsyncAdmin, Depth, NotAnnounced, Publisher, Queue, wire
 from pubsub.wire import Death, Pack
 from tests.pubsub.publishing import packs_in, triggers_of
-from tests.support.virtual import virtual
+from tests.support.virtual import now, virtual
 from triggers.errors import Unavailable, WakeqError
 
 jobs = Queue("jobs")
@@ -185,3 +185,17 @@ async def test_a_bad_limit_is_refused(world, limit):
     for look in (world.admin.peek, world.admin.dead_letters):
         with pytest.raises(ValueError, match="limit must be"):
             await look(jobs, limit=limit)
+
+
+@virtual
+async def test_a_depth_takes_two_rounds_of_requests(world):
+    async def slowly(operation, args, call):
+        await asyncio.sleep(1)
+        return await call()
+
+    await world.publisher.publish_many(jobs, range(5))
+    await bury(world, dead(1), dead(2))
+    world.tap, began = slowly, now()
+    async with AsyncAdmin(**world.settings) as admin:
+        assert await admin.depth(jobs) == Depth(1, 5, 2, 1)
+    assert round(now() - began) == 2

@@ -304,3 +304,13 @@ async def test_closing_with_unannounced_items_says_what_to_do(world, outage, cap
     await world.publisher.close()
     [error] = [record for record in caplog.records if record.levelno == logging.ERROR]
     assert "wakeq notify" in error.message
+
+
+@virtual
+async def test_closing_does_not_wait_for_a_bus_that_has_refused_for_good(world, caplog):
+    triggers_of(world, lambda: ConfigurationError("the key is wrong"))
+    with pytest.raises(NotAnnounced):
+        await world.publisher.publish(numbers, 1)
+    await world.publisher.close()
+    assert now() < 0.1
+    assert "no trigger announced" in caplog.text
