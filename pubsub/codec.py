@@ -20,6 +20,7 @@ MAX_NESTING = 200
 
 _TAGGED = b"~"
 _MASK = b'"**********"'
+_STAR = ord("*")
 _USUAL_CAUSES = (
     "Masked secrets, excluded fields, subclasses, look-alike members of a union, and tuples or "
     "dates in untyped places do not survive JSON, and a validator runs again on arrival"
@@ -41,7 +42,8 @@ class Codec(Generic[T]):
         try:
             body = self._to_json(item, by_alias=True, round_trip=True, warnings=False)
             # A type's own `==` may overlook a field, which must not let a masked secret by.
-            if self._from_json(_within_limit(body), by_name=True) == item and _MASK not in body:
+            masked = _STAR in body and _MASK in body  # To look for one byte is far quicker.
+            if self._from_json(_within_limit(body), by_name=True) == item and not masked:
                 return body
         except InvalidItem:
             raise

@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
@@ -60,7 +61,11 @@ def fit(pack: Pack, format: str = "wakeq") -> list[Parcel]:
 
 
 class Packer(Generic[T]):
-    """Packs a stream of items, learning how well they compress so that messages come out full."""
+    """Packs a stream of items, learning how well they compress so that messages come out full.
+
+    One thread adds, and any may flush. `add` takes no lock: it only appends, an id before its body,
+    and a flush removes only what it has copied. A race may skew `_bytes`, which is only a guide.
+    """
 
     def __init__(
         self,
@@ -80,6 +85,7 @@ class Packer(Generic[T]):
         self._own_ids: list[str] = []
         self._bytes = 0
         self._count = 0
+        self._lock = threading.Lock()
 
     def add(self, item: T) -> list[Parcel]:
         """Take an item, and give the parcels that it completes. A refused item changes nothing."""
@@ -94,10 +100,19 @@ class Packer(Generic[T]):
         return []
 
     def flush(self) -> list[Parcel]:
-        bodies, ids, size = self._bodies, self._own_ids, self._bytes
-        if not bodies:
+        with self._lock:
+            return self._seal()
+
+    def hold_no_more(self) -> None:
+        """From now on, each item completes a parcel."""
+        self._most_items = 1
+
+    def _seal(self) -> list[Parcel]:
+        if not (bodies := self._bodies.copy()):
             return []
-        self._bodies, self._own_ids, self._bytes = [], [], 0
+        ids, size = self._own_ids[: len(bodies)], sum(map(len, bodies))
+        del self._bodies[: len(bodies)], self._own_ids[: len(bodies)]
+        self._bytes = 0
         prefix, first = self._id_prefix, self._count
         ids = ids or [f"{prefix}-{n}" for n in range(first, first + len(bodies))]
         traces: list[str | None] | None = [self._trace] * len(ids) if self._trace else None

@@ -80,25 +80,26 @@ class AsyncPublisher(AsyncClient):
     ) -> int:
         """Stream items into the queue, many to a message. Returns how many.
 
-        An item waits until its message is full or `items` ends, so give a trickle to `publish`.
+        A slow source flows too, if it is async: a blocking one holds up the event loop.
         If it stops midway, the `PublishError`'s `stored` says how far it got.
         """
         require_queue(queue)
         with tracing.sending(queue.name) as trace:
-            packer, load = await self._begin(queue, items, delay, pack, trace)
+            load = await self._begin(queue, items, delay, pack, trace)
+            take = load.packer.add
             with _reporting(queue, load, trace):
                 try:
                     if isinstance(items, AsyncIterable):
                         async for item in items:
-                            if parcels := packer.add(item):
+                            if parcels := take(item):
                                 await load.add(parcels)
                     else:
                         for item in items:
-                            if parcels := packer.add(item):
+                            if parcels := take(item):
                                 await load.add(parcels)
                 except Exception as error:
-                    return await self._end(queue, packer, load, error)
-                return await self._end(queue, packer, load, None)
+                    return await self._end(queue, load, error)
+                return await self._end(queue, load, None)
 
     async def notify(
         self, queue: Queue[Any], *, payload_size: int = 0, cover: Duration | None = None
@@ -146,21 +147,19 @@ class AsyncPublisher(AsyncClient):
 
     async def _begin(
         self, queue: Queue[T], items: object, delay: Duration, pack: bool, trace: str | None
-    ) -> tuple[Packer[T], Load]:
+    ) -> Load[T]:
         outbox = self._outbox(queue, delay)
         one_item = isinstance(items, str | bytes | dict | BaseModel)
         if one_item or not isinstance(items, Iterable | AsyncIterable):
             raise TypeError(f"publish_many takes an iterable of items, not {type(items).__name__}")
         packer = Packer(queue, packed=pack, delay=outbox.delay, clock=wall_clock(), trace=trace)
-        return packer, Load(outbox)
+        return Load(outbox, packer)
 
-    async def _end(
-        self, queue: Queue[T], packer: Packer[T], load: Load, error: Exception | None
-    ) -> int:
+    async def _end(self, queue: Queue[T], load: Load[T], error: Exception | None) -> int:
         """Store what came before any error, and cover all that is stored."""
         if not load.failure:
             try:
-                await load.add(packer.flush())
+                await load.add(load.packer.flush())
             except Exception as last_error:
                 error = last_error
         await load.finish()
@@ -176,7 +175,7 @@ class AsyncPublisher(AsyncClient):
 
 
 @contextlib.contextmanager
-def _reporting(queue: Queue[Any], load: Load, trace: str | None) -> Iterator[None]:
+def _reporting(queue: Queue[Any], load: Load[Any], trace: str | None) -> Iterator[None]:
     """Tell the span, and a cancellation or an interrupt, how far a load got."""
     try:
         yield
@@ -185,15 +184,16 @@ def _reporting(queue: Queue[Any], load: Load, trace: str | None) -> Iterator[Non
             error.add_note(f"{_progress(queue, load)}; later ones may be too.")
         raise
     finally:
+        load.abandoned = True
         if trace:
             tracing.sent_many(load.stored)
 
 
-def _progress(queue: Queue[Any], load: Load) -> str:
+def _progress(queue: Queue[Any], load: Load[Any]) -> str:
     return f"The first {load.stored:,} items are stored in queue {queue.name!r}"
 
 
-def _stopped_midway(queue: Queue[Any], load: Load, error: Exception) -> PublishError:
+def _stopped_midway(queue: Queue[Any], load: Load[Any], error: Exception) -> PublishError:
     known = _progress(queue, load)
     rest = "later ones may be too" if load.failure else "no later one is"
     failure: PublishError
@@ -221,21 +221,22 @@ class Publisher(BlockingClient[AsyncPublisher]):
     ) -> int:
         """Stream items into the queue, many to a message. Returns how many.
 
-        An item waits until its message is full or `items` ends, so give a trickle to `publish`.
+        A slow source flows too: no item waits long for its message to fill.
         If it stops midway, the `PublishError`'s `stored` says how far it got.
         """
         require_queue(queue)
         # The iterable is read on the caller's thread: a database cursor may work on no other.
         with tracing.sending(queue.name) as trace:
-            packer, load = self._wait(self._client._begin(queue, items, delay, pack, trace))
+            load = self._wait(self._client._begin(queue, items, delay, pack, trace))
+            take = load.packer.add
             with _reporting(queue, load, trace):
                 try:
                     for item in items:
-                        if parcels := packer.add(item):
+                        if parcels := take(item):
                             self._wait(load.add(parcels))
                 except Exception as error:
-                    return self._wait(self._client._end(queue, packer, load, error))
-                return self._wait(self._client._end(queue, packer, load, None))
+                    return self._wait(self._client._end(queue, load, error))
+                return self._wait(self._client._end(queue, load, None))
 
     notify = blocking(AsyncPublisher.notify)
     broadcast = blocking(AsyncPublisher.broadcast)

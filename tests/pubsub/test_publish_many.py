@@ -7,8 +7,9 @@ import tracemalloc
 import pytest
 
 from pubsub import InvalidItem, NotAnnounced, PublishError, Queue, StorageFull
+from pubsub.load import LINGER
 from tests.pubsub.publishing import items_in, packs_in, slow_puts, triggers_of
-from tests.support.virtual import virtual
+from tests.support.virtual import now, virtual
 from triggers.errors import Unavailable
 from triggers.events import MAX_COVER
 
@@ -133,3 +134,60 @@ async def test_a_long_stream_into_slow_storage_takes_bounded_memory(world):
         assert tracemalloc.get_traced_memory()[1] < 12_000_000
     finally:
         tracemalloc.stop()
+
+
+async def trickle(gap, limit=None):
+    for n in itertools.islice(itertools.count(), limit):
+        yield n
+        await asyncio.sleep(gap)
+
+
+@pytest.mark.parametrize("gap", [0.01, 0.3, 10])
+@virtual
+async def test_a_trickle_is_stored_and_announced_as_it_comes(world, gap):
+    await world.store.create("numbers")
+    triggers = triggers_of(world)
+    load = asyncio.create_task(world.publisher.publish_many(numbers, trickle(gap, 40)))
+    await asyncio.sleep(LINGER + 0.02)
+    early = await items_in(world.store, numbers)
+    assert early and triggers and not load.done()
+    assert await load == 40
+    assert early + await items_in(world.store, numbers) == list(range(40))
+    assert len(world.made("put")) == (2 if gap < LINGER else 40)
+
+
+@virtual
+async def test_a_trickle_meets_a_storage_failure_at_its_next_item(world):
+    await world.store.create("numbers")
+    slow_puts(world, 0.01, lambda text: text.endswith("\n3") and StorageFull("no room"))
+    with pytest.raises(PublishError, match="no room") as failure:
+        await world.publisher.publish_many(numbers, trickle(60))
+    assert (failure.value.stored, round(now())) == (3, 240)
+    assert await items_in(world.store, numbers) == [0, 1, 2]
+
+
+@virtual
+async def test_a_trickle_stops_when_its_publisher_is_closed(world):
+    load = asyncio.create_task(world.publisher.publish_many(numbers, trickle(60)))
+    await asyncio.sleep(90)
+    await world.publisher.close()
+    with pytest.raises(PublishError, match="has been closed") as failure:
+        await load
+    assert failure.value.stored == 2
+
+
+@virtual
+async def test_a_cancelled_trickle_stores_nothing_more(world):
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(LINGER / 2):
+            await world.publisher.publish_many(numbers, trickle(60))
+    await asyncio.sleep(120)
+    assert not world.requests
+
+
+@virtual
+async def test_waiting_for_slow_storage_does_not_break_up_packs(world):
+    await world.store.create("numbers")
+    slow_puts(world, 3)
+    await world.publisher.publish_many(numbers, counting(70_000))
+    assert len(world.made("put")) == 70

@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pubsub import Admin, AsyncPublisher, MemoryStorage, Publisher, Queue
+from tests.pubsub.publishing import packs_in
+from tests.support.waiting import wait_until
 from triggers import MemoryBus
 
 numbers = Queue("numbers", int)
@@ -45,6 +47,31 @@ def test_a_source_is_read_on_the_callers_thread(memory):
         publisher.publish_many(numbers, (n for (n,) in database.execute("values (1), (2)")))
     database.close()
     assert waiting(numbers, **memory) == [1, 2]
+
+
+def test_a_blocking_source_that_pauses_has_its_items_stored_meanwhile(tmp_path):
+    def rows():
+        for n in range(2):
+            yield n
+            wait_until(lambda n=n: n in waiting(numbers, storage=tmp_path))
+
+    with Publisher(storage=tmp_path) as publisher:
+        assert publisher.publish_many(numbers, rows()) == 2
+
+
+def test_flushes_that_race_a_blocking_source_lose_and_reorder_nothing(memory, monkeypatch):
+    monkeypatch.setattr("pubsub.load.LINGER", 0)
+    keyed = Queue("numbers", int, id=str)
+    with Publisher(**memory) as publisher:
+        assert publisher.publish_many(keyed, range(50_000)) == 50_000
+
+    async def stored():
+        return await packs_in(memory["storage"].connect()[0], "numbers")
+
+    packs = asyncio.run(stored())
+    ids = [item_id for pack in packs for item_id in pack.ids]
+    assert ids == [body.decode() for pack in packs for body in pack.bodies]
+    assert ids == list(map(str, range(50_000)))
 
 
 def test_an_interrupt_passes_through_and_says_how_far_the_load_got(memory):
