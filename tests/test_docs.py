@@ -48,7 +48,7 @@ def test_every_snippet_runs(name, tmp_path):
 
 
 def test_the_first_example_handles_its_item(tmp_path):
-    assert run_snippet(SNIPPETS["README-1"], tmp_path).stdout == "account='a' cents=5\n"
+    assert run_snippet(SNIPPETS["README-1"], tmp_path).stdout == "billed 5 cents\n"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -15,7 +15,7 @@ spec:
       terminationGracePeriodSeconds: 40
       containers:
         - name: worker
-          image: my-worker:1 # Your image, with wakeq[kubernetes] and worker.py.
+          image: my-worker:1 # Your image, with worker.py, wakeq and its kubernetes extra.
           command: [wakeq, run, "worker:app"]
           envFrom:
             - secretRef: {name: wakeq} # WAKEQ_STORAGE and WAKEQ_BUS

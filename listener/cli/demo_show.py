@@ -69,8 +69,8 @@ class _Show:
         self._caption: Callable[[], str] = lambda: ""
 
     def play(self) -> dict[str, object]:
-        pids = f"listener (process {self._listener.pid}) and a publisher ({self._publisher.pid})"
-        self._tell("starting", f"A {pids} share a folder.")
+        pids = f"{self._listener.pid} and {self._publisher.pid}"
+        self._tell("starting", f"A listener and a publisher, as processes {pids}.")
         self._until(lambda now: now["link"] == "up")
         cover_ends = time.monotonic() + MAX_COVER
         self._tell(

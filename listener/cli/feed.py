@@ -12,7 +12,7 @@ _PAUSE = 0.1
 
 
 class Feed:
-    """A publisher holds items until their pack is full, so a pause must end the `publish_many`."""
+    """A pause ends the `publish_many`, so that a failure is reported without more input."""
 
     def __init__(
         self, file: io.FileIO, *, lines: bool | None, skip: int, advance: Callable[[int], None]

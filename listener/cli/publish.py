@@ -68,8 +68,8 @@ def publish(
     from pubsub import Publisher, PublishError
 
     file = _open(path)
-    shards = shards or _existing_shards(name)
-    queue = named_queue(name, shards=shards or 1, format=format.value)
+    existing = _existing_shards(name)
+    queue = named_queue(name, shards=shards or existing or 1, format=format.value)
     stored, refusal = 0, None
     with Publisher() as publisher, _progress(file) as progress:
         bar = progress.add_task(queue.name, total=os.fstat(file.fileno()).st_size or None, items=0)
@@ -92,7 +92,7 @@ def publish(
             stored, refusal = stored + error.stored, error
     problem = _problem(feed, refusal, queue.name, stored, skip)
     if as_json or not problem:
-        which = "queue" if shards else "the new queue"
+        which = "queue" if existing else "the new queue"
         sentence = f"Published {counted(stored, 'item')} to {which} {queue.name!r}"
         report(as_json, sentence, queue=queue.name, stored=stored, ok=not problem)
     if problem:

@@ -14,7 +14,7 @@ def scratch(tmp_path, monkeypatch):
 
 
 def left_running(printed):
-    pids = re.search(r"process (\d+)\) and a publisher \((\d+)", printed).groups()
+    pids = re.search(r"processes (\d+) and (\d+)", printed).groups()
     return [pid for pid in map(int, pids) if psutil.pid_exists(pid)]
 
 
