@@ -169,7 +169,14 @@ class Listener:
         """Begin to shut down, from any thread. `run` or `serve` returns when that is done."""
         self._stop_on_start = not self._has_served
         if serving := self._serving:
-            call_on(serving.loop, serving.stopping.set)
+            call_on(serving.loop, serving.stop)
+
+    def _retire(self) -> None:
+        """Stop, but let running items take as long as they need, unless `stop` is called too."""
+        if serving := self._serving:
+            call_on(serving.loop, serving.retire)
+        else:
+            self.stop()
 
     def _settings(self) -> Settings:
         return read_settings(subscription=self._subscription, **self._options)

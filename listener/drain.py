@@ -61,7 +61,7 @@ class Drain:
         self._ticker, self._ticking = Tasks(host.fail), False
         self._arrived_at = 0.0
         self._newer_format_reported = False
-        self._emptied = Signal()
+        self._emptied, self._retiring = Signal(), host.retiring
 
     @property
     def items_per_message(self) -> float:
@@ -115,6 +115,9 @@ class Drain:
             self._give_back(slots.withdraw_all(), lambda items: items)
         await self._arrivals.stop()
         await self.lookout.close()
+        while self.leases.held and self._retiring.is_set():
+            await self._emptied.wait(_TICK)
+            deadline = monotonic() + timeout
         while self.leases.held and monotonic() < deadline:
             await self._emptied.wait(deadline - monotonic())
         for slots in (self._slots, self._solo_slots):

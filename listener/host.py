@@ -1,5 +1,6 @@
 """What all the queues of one running listener share."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -20,3 +21,5 @@ class Host:
     on_handler_error: Callable[[BaseException], None]
     pool: ThreadPool = field(default_factory=lambda: ThreadPool(name="wakeq-handler"))
     solitude: Solitude = field(default_factory=Solitude)
+    retiring: asyncio.Event = field(default_factory=asyncio.Event)
+    """While it is set, a shutdown waits for running items, and its timeout has not begun."""

@@ -91,6 +91,15 @@ class Serving:
                 if drain.consumers.output:
                     self._host.connection.open_early()
 
+    def stop(self) -> None:
+        self._host.retiring.clear()
+        self.stopping.set()
+
+    def retire(self) -> None:
+        if not self.stopping.is_set():
+            self._host.retiring.set()
+            self.stopping.set()
+
     def _fail(self, error: BaseException) -> None:
         self._failure = self._failure or error
         self.stopping.set()

@@ -1,6 +1,7 @@
 """`wakeq agent`: scales worker processes from zero."""
 
 import pkgutil
+import signal
 from typing import Annotated, Any
 
 import typer
@@ -73,8 +74,9 @@ def agent(
     elif callback is not None:
         target = scaling.Callback(_load(callback), _load(current) if current else None)
     else:
-        command = own_command("run", spec, "--log-level", log_level)
-        target = scaling.LocalProcesses(command, grace=time_to_stop(app))
+        retire = int(getattr(signal, "SIGUSR2", 0))  # Windows has none.
+        command = own_command("run", spec, "--log-level", log_level, f"--retire-signal={retire}")
+        target = scaling.LocalProcesses(command, grace=time_to_stop(app), retire_signal=retire)
     chosen = _load(policy) if policy else None
     try:
         scaler = scaling.Agent(

@@ -1,5 +1,6 @@
 """`wakeq run`: serves a listener, in this process or in several."""
 
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -23,6 +24,7 @@ def run(
     host: Annotated[str, typer.Option(help="The address for --port.")] = "127.0.0.1",
     log_level: LogLevelOption = LogLevel.INFO,
     port_folder: Annotated[Path | None, typer.Option(hidden=True)] = None,
+    retire_signal: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run a listener until it is interrupted.
 
@@ -34,6 +36,8 @@ def run(
         return run_processes(spec, processes or 1, reload, host, port, log_level)
     app = load_app(spec)
     start_logging(log_level)
+    if retire_signal:
+        signal.signal(retire_signal, lambda *_: app._retire())
     if port is not None:
         from listener.cli.endpoints import OneProcess, serve_endpoints
 

@@ -52,7 +52,8 @@ class Agent:
         if isinstance(policy, type) or not (policy is None or callable(policy)):
             raise TypeError(f"policy must be a function from a Backlog to a number: {policy!r}")
         self._app, self._subscription = app, subscription
-        self._limits = Limits.checked(minimum, maximum, cooldown, max_hold)
+        limits = Limits.checked(minimum, maximum, cooldown, max_hold)
+        self._limits = replace(limits, retires=getattr(target, "retires", False))
         self._fleet = Fleet(target, self._limits)
         self._policy = policy or DrainPolicy()
         self._failing_queues: set[str] = set()

@@ -4,8 +4,10 @@ Invariants:
 - It adds instances at once, up to `maximum`, and never answers less than `minimum`.
 - An instance goes only when no wish has needed it for a whole cooldown, and the last one only when
   there has been no work for as long.
-- None goes while work may be running, since a target may stop any of them. `max_hold`, if set,
-  is the one exception.
+- None goes while work may be running, since a target may stop any of them. There are two
+  exceptions: `max_hold`, if set; and a target that `retires` instances, which sheds up to a quarter
+  of them each cooldown, but not the last. How many a load needs shows only when some have gone,
+  so a step down that had to be undone is not taken again for twenty cooldowns.
 """
 
 import math
@@ -15,6 +17,9 @@ from typing import Self
 from listener.options import whole
 from triggers.runtime.clock import Duration, seconds
 
+_SETTLING = 5.0  # However short the cooldown, a shortage needs this long to show.
+_PERIODS_BEFORE_RETRY = 20
+
 
 @dataclass(frozen=True, slots=True)
 class Limits:
@@ -22,6 +27,7 @@ class Limits:
     maximum: int
     cooldown: float
     max_hold: float = math.inf
+    retires: bool = False
 
     @classmethod
     def checked(
@@ -42,9 +48,12 @@ class Governor:
         """`instances` are running already, and count as needed until now."""
         self._limits = limits
         self.instances = instances
-        self.grew_at = self._busy_at = now
+        self.grew_at = self._changed_at = self._busy_at = now
         self._needed_at = dict.fromkeys(range(1, instances + 1), now)
         self._wish, self._busy = 0, False
+        self._period = max(limits.cooldown, _SETTLING)
+        self._shed_from = self._floor = 0
+        self._floor_until = now
 
     def decide(self, wish: int, busy: bool, now: float) -> int:
         """How many instances there should be. A wish, and `busy`, hold until the next call."""
@@ -57,11 +66,24 @@ class Governor:
         if wish >= self.instances:
             return wish
         wait = limits.cooldown + (limits.max_hold if busy else 0)
-        kept = sum(now - at < wait for at in self._needed_at.values())
+        kept = self._needed_within(wait, now)
+        if busy and limits.retires and now - self._changed_at >= self._period:
+            floor = self._floor if now < self._floor_until else 1
+            fewer = max(floor, self.instances * 3 // 4)
+            kept = min(kept, max(fewer, self._needed_within(limits.cooldown, now)))
         cooling = not busy and now - self._busy_at < limits.cooldown
         return min(self.instances, max(wish, kept, int(cooling)))
 
     def scaled(self, instances: int, now: float) -> None:
         if instances > self.instances:
             self.grew_at = now
+            if self._shed_from and now - self._changed_at < 2 * self._period:
+                self._floor = self._shed_from
+                self._floor_until = now + _PERIODS_BEFORE_RETRY * self._period
+        if instances != self.instances:
+            self._shed_from = self.instances if self._busy and instances < self.instances else 0
+            self._changed_at = now
         self.instances = instances
+
+    def _needed_within(self, period: float, now: float) -> int:
+        return sum(now - at < period for at in self._needed_at.values())

@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from listener.scaling import warden
 from triggers.runtime.backoff import Backoff
 from triggers.runtime.clock import monotonic
-from triggers.runtime.tasks import Tasks
+from triggers.runtime.tasks import Signal, Tasks
 
 log = logging.getLogger("wakeq.scaling")
 
@@ -26,6 +26,9 @@ _RESTARTS = Backoff(0.5, 30)
 class Supervisor:
     """A copy that ends unasked is restarted with backoff. One that is asked to stop gets SIGTERM,
     and SIGKILL after `grace` seconds. If this process is killed, every copy gets SIGTERM.
+
+    With `retire_signal`, a copy that `scale` dismisses gets that instead, and until `close` it may
+    take as long as it needs.
     """
 
     def __init__(
@@ -33,6 +36,7 @@ class Supervisor:
         command: Sequence[str],
         *,
         grace: float = 40,
+        retire_signal: int | None = None,
         env: Mapping[str, str] | None = None,
         restarts: Backoff = _RESTARTS,
     ) -> None:
@@ -40,6 +44,8 @@ class Supervisor:
             raise ValueError(f"command must be a list of words, not {command!r}")
         self._command, self._grace, self._env, self._restarts = command, grace, env, restarts
         self._dismissals: list[asyncio.Future[None]] = []
+        self._retire_signal = retire_signal
+        self._closing, self._progress = False, Signal()
         self._keepers = Tasks()
         self._warden: Process | None = None
         self._roll_call = asyncio.Lock()
@@ -60,8 +66,11 @@ class Supervisor:
 
     async def close(self) -> None:
         """Stop every copy, and wait until they have gone. `scale` may be called again."""
+        self._closing = True
+        self._progress.notify()
         self.scale(0)
         await self._keepers.join()
+        self._closing = False
 
     async def _keep(self, dismissed: asyncio.Future[None]) -> None:
         failures = 0
@@ -90,11 +99,21 @@ class Supervisor:
             await self._tell_warden()
             either: list[asyncio.Future[int] | asyncio.Future[None]] = [ended, dismissed]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            await self._retire(process, ended)
         finally:
             await self._stop(process, ended)
             self.pids.remove(process.pid)
             await self._tell_warden()
         return f"Worker process {process.pid} ended with status {process.returncode}"
+
+    async def _retire(self, process: Process, ended: asyncio.Future[int]) -> None:
+        if not self._retire_signal or self._closing:
+            return
+        with contextlib.suppress(ProcessLookupError):
+            process.send_signal(self._retire_signal)
+        ended.add_done_callback(lambda _: self._progress.notify())
+        while not (ended.done() or self._closing):
+            await self._progress.wait()
 
     async def _stop(self, process: Process, ended: asyncio.Future[int]) -> None:
         with contextlib.suppress(ProcessLookupError):

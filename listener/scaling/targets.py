@@ -15,7 +15,11 @@ _CPU_SAMPLE = 0.5
 
 
 class Target(Protocol):
-    """A set of instances. A call that fails is reported, and made again."""
+    """A set of instances. A call that fails is reported, and made again.
+
+    One whose instances finish all that they are running before they go, however long it takes, may
+    say so with the attribute `retires = True`. It is then scaled in under load too.
+    """
 
     async def current(self) -> int:
         """How many instances there are meant to be. The agent asks when it starts."""
@@ -30,10 +34,18 @@ class Target(Protocol):
 
 
 class LocalProcesses:
-    """Copies of a command on this machine. They stop when the agent does."""
+    """Copies of a command on this machine. They stop when the agent does.
 
-    def __init__(self, command: Sequence[str], *, grace: Duration = 40) -> None:
-        self._supervisor = Supervisor(command, grace=seconds(grace, "grace"))
+    `retire_signal` is one on which the command takes no more work, finishes what it has, and exits.
+    """
+
+    def __init__(
+        self, command: Sequence[str], *, grace: Duration = 40, retire_signal: int | None = None
+    ) -> None:
+        self._supervisor = Supervisor(
+            command, grace=seconds(grace, "grace"), retire_signal=retire_signal
+        )
+        self.retires = bool(retire_signal)
         self._sampled: dict[int, psutil.Process] = {}
         self._sampled_at = self._cpu = 0.0
 

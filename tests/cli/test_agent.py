@@ -95,6 +95,20 @@ def test_a_backlog_spreads_over_processes_and_the_agent_goes_back_to_costing_not
         assert asleep()
 
 
+def test_a_dismissed_worker_finishes_its_item_whatever_its_shutdown_timeout(folder, queue_name):
+    worker = WORKER.format(queue=queue_name).replace("Listener()", "Listener(shutdown_timeout=0)")
+    (folder / "worker.py").write_text(worker)
+    storage = str(folder / "store")
+    options = ["--storage", storage, "--cooldown", "0", "--max-hold", "1"]
+    with running_agent(folder, *options) as (agent, _):
+        with Publisher(storage=storage) as publisher:
+            publisher.publish(Queue(queue_name, int), 1)
+        wait_until(lambda: "Stopping" in (folder / "log").read_text(), 60)
+        (folder / "worker-other").touch()
+        wait_until(lambda: (folder / "done-1").exists() and not agent.children(), 60)
+    assert "handlers still running" not in (folder / "log").read_text()
+
+
 def test_a_callback_and_a_policy_of_the_users_take_over(folder, queue_name):
     storage, asked = str(folder / "store"), folder / "asked"
     asked.touch()

@@ -57,7 +57,7 @@ class Rig:
         self.storage, self.bus = MemoryStorage(), MemoryBus()
         self.queue = Queue("jobs", float)
         self.handling = {}
-        self.start_up = 0.5
+        self.start_up, self.retires = 0.5, False
         self.before_each = lambda delivery: None
         self.requests, self.faults = Counter(), {}
         """The agent's own."""
@@ -76,6 +76,7 @@ class Rig:
     async def start_agent(self, scale=None, current=None, **options):
         app = self.app(Watched(self.storage, self.requests, self.faults))
         target = Callback(scale or self.scale, current or self._current)
+        target.retires = self.retires
         self._agent = Agent(app, target, **{"cooldown": 10} | options)
         self._serving = asyncio.create_task(self._agent.serve())
         await asyncio.sleep(15)
@@ -95,6 +96,8 @@ class Rig:
         while len(self.workers) < instances:
             self.workers.append(self.app(self.storage))
             self._tasks.append(asyncio.create_task(self._serve(self.workers[-1])))
+        while self.retires and len(self.workers) > instances:
+            self.workers.pop()._retire()
         while len(self.workers) > instances:
             self.stopped_under_work += self.running
             self.workers.pop().stop()

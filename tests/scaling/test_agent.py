@@ -64,6 +64,52 @@ async def test_a_backlog_spreads_up_to_the_cap_without_flapping(rig, pack, shard
     assert not rig.stopped_under_work
 
 
+@pytest.mark.parametrize("retires", [True, False])
+@on_virtual_time
+async def test_a_steady_load_pins_a_bursts_instances_only_if_they_cannot_retire(rig, retires):
+    attempts = []
+    rig.retires, rig.handling = retires, {"concurrency": 2}
+    rig.before_each = lambda delivery: attempts.append(delivery.id)
+    await rig.start_agent(maximum=6)
+    await rig.publish_many([2.0] * 100, pack=False)
+    await rig.publish_many([90.0] * 6, pack=False)
+    for _ in range(400):
+        await rig.publish(1.5)
+        await sleep(1)
+    assert (max(rig.history), rig.history[-1]) == (6, 1 if retires else 6)
+    await sleep(30)
+    assert (len(rig.done), len(attempts), rig.history[-1]) == (506, 506, 0)
+
+
+@on_virtual_time
+async def test_a_step_down_that_a_steady_load_undid_is_not_soon_taken_again(rig):
+    rig.retires, rig.handling = True, {"concurrency": 2}
+    await rig.start_agent(maximum=6, cooldown=30)
+    await rig.publish_many([2.0] * 100)
+    for _ in range(1000):  # Work for three and a half instances.
+        await rig.publish(3.5)
+        await sleep(0.5)
+    assert (rig.history.count(3), rig.history[-1]) == (1, 4)
+
+
+@on_virtual_time
+async def test_a_retiring_worker_takes_nothing_new_and_a_stop_begins_its_timeout(rig):
+    app = rig.app(rig.storage)
+    serving = asyncio.create_task(app.serve())
+    await rig.publish(9000.0)
+    await sleep(5)
+    app._retire()
+    await sleep(1)
+    await rig.publish()
+    await sleep(100)
+    assert (rig.running, rig.done, serving.done()) == (1, [], False)
+    store, _ = rig.storage.connect()
+    assert len(await store.peek("jobs", 32)) == 1
+    app.stop()
+    await asyncio.wait_for(serving, 2)
+    assert len(await store.peek("jobs", 32)) == 2
+
+
 @on_virtual_time
 async def test_one_item_gets_one_instance_however_slowly_it_starts(rig):
     rig.start_up = 90

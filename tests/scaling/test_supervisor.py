@@ -81,6 +81,19 @@ async def test_a_copy_that_will_not_stop_is_killed_after_its_grace(tmp_path):
     assert _is_gone(process)
 
 
+async def test_a_retired_copy_is_waited_for_past_its_grace_until_the_supervisor_closes(tmp_path):
+    command = _trapping(tmp_path, "note.write_text(note.read_text() + 'asked')")
+    supervisor = Supervisor(command, grace=0, retire_signal=signal.SIGTERM)
+    supervisor.scale(1)
+    await until(lambda: list(tmp_path.iterdir()) and supervisor.pids)
+    process = psutil.Process(supervisor.pids[0])
+    supervisor.scale(0)
+    await until(next(tmp_path.iterdir()).read_text)
+    assert not _is_gone(process)
+    await supervisor.close()
+    assert _is_gone(process)
+
+
 def test_killing_the_supervisor_leaves_no_orphans():
     script = f"""
 import asyncio
