@@ -65,8 +65,8 @@ class Load(Generic[T]):
             try:
                 for parcel in self.packer.flush():
                     self._start(parcel)
-            except PublishError as closed:
-                self.failure = closed
+            except PublishError as error:
+                self.failure = error
         if self.failure:
             self.packer.hold_no_more()  # So that the source's next item meets the failure.
         else:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, get_args, overload
 
 from pubsub.codec import Codec, codec_for
+from pubsub.stores.rules import QUEUE_NAME
 from triggers.events import MAX_SHARDS
 
 if TYPE_CHECKING:
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Format = Literal["wakeq", "json", "base64"]
 
-_NAME = re.compile(r"(?=.{3,63}\Z)[a-z0-9]+(-[a-z0-9]+)*")
 _SHARD_SUFFIX = re.compile(r"-shard-[0-9]+\Z")
 _LONGEST_NAME = 63
 
@@ -68,7 +68,7 @@ class Queue(Generic[T]):
         id: Callable[[T], object] | None = None,
         format: Format = "wakeq",
     ) -> None:
-        if not (isinstance(name, str) and name.isascii() and _NAME.fullmatch(name.lower())):
+        if not (isinstance(name, str) and name.isascii() and QUEUE_NAME.fullmatch(name.lower())):
             raise ValueError(
                 f"{name!r} is no queue name: use 3 to 63 letters, digits and single hyphens, "
                 "with no hyphen at either end"

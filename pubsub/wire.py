@@ -15,6 +15,7 @@ from pydantic_core import from_json
 
 from pubsub.errors import InvalidItem, NewerFormat, Unreadable
 from pubsub.stores.base import MAX_MESSAGE_BYTES, Message
+from pubsub.stores.rules import BLOB_NAME
 from triggers.runtime.text import describe
 
 VERSION = 1
@@ -62,7 +63,7 @@ class Pack:
     """How many of this message's reads the other counters account for."""
     alone: bool = False
     """Its item was started with no other running, so a crash is its own."""
-    blob: Annotated[str, Field(pattern=r"^[a-z0-9-]{3,63}/[0-9a-f]{32}$")] | None = None
+    blob: Annotated[str, Field(pattern=f"^{BLOB_NAME.pattern}$")] | None = None
     blob_bytes: _Count = 0
     death: Death | None = None
 

@@ -4,13 +4,13 @@ import re
 
 from pubsub.stores.base import MAX_MESSAGE_BYTES, MAX_MESSAGES_PER_READ, MAX_VISIBILITY
 
-_QUEUE_NAME = re.compile(r"(?=.{3,63}\Z)[a-z0-9]+(-[a-z0-9]+)*")
-_BLOB_NAME = re.compile(r"[a-z0-9-]{3,63}/[0-9a-f]{32}")
+QUEUE_NAME = re.compile(r"(?=.{3,63}\Z)[a-z0-9]+(-[a-z0-9]+)*")
+BLOB_NAME = re.compile(r"[a-z0-9-]{3,63}/[0-9a-f]{32}")
 _CONTROLS = bytes(code for code in range(32) if code not in b"\t\n\r")
 
 
 def check_queue(name: str) -> None:
-    if not _QUEUE_NAME.fullmatch(name):
+    if not QUEUE_NAME.fullmatch(name):
         raise ValueError(
             f"{name!r} is no queue name: use 3 to 63 lowercase letters, digits and single "
             "hyphens, with no hyphen at either end"
@@ -18,7 +18,7 @@ def check_queue(name: str) -> None:
 
 
 def is_blob_name(name: str) -> bool:
-    return _BLOB_NAME.fullmatch(name) is not None
+    return BLOB_NAME.fullmatch(name) is not None
 
 
 def check_blob(name: str) -> None:
