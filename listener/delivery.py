@@ -21,6 +21,8 @@ class Delivery:
 class Retry(Exception):
     """Try the item again, `after` a time of the handler's choice. This uses up an attempt."""
 
+    after: float | None = None
+
     def __init__(self, reason: str = "", *, after: Duration | None = None) -> None:
         if not isinstance(reason, str):
             raise TypeError("Retry takes a reason in words; give a delay as Retry(after=...)")

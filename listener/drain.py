@@ -56,11 +56,12 @@ class Drain:
         self._arrivals = Arrivals(
             stored, self.leases, self._slots, self._solo_slots, handling.max_attempts, host
         )
-        self.flow = Flow(self._slots.capacity, host.pace.batch_size)
+        self._batch_size = host.pace.batch_size
+        self.flow = Flow(self._slots.capacity, self._batch_size)
         self._nudge = Nudge(host.connection, queue)
         self._ticker, self._ticking = Tasks(host.fail), False
         self._arrived_at = 0.0
-        self._newer_format_reported = False
+        self._newer_format_reported = self._passing_over = False
         self._emptied, self._retiring = Signal(), host.retiring
 
     @property
@@ -75,6 +76,8 @@ class Drain:
 
     async def read(self, shard: int) -> Found:
         limit, asked_at = max(1, self._read_limit()), monotonic()
+        if self._passing_over:
+            limit = self._batch_size
         self.flow.asked += limit
         try:
             messages = await self._stored.lease(shard, limit, self._handling.lease)
@@ -82,6 +85,7 @@ class Drain:
             self.flow.asked -= limit
             self.lookout.room.notify()
         arrived = [held for message in messages if (held := self._take(shard, message, asked_at))]
+        self._passing_over = bool(messages) and not arrived
         if not arrived:
             return Found.NOT_FOR_US if messages else Found.NOTHING
         self.flow.saw(len(arrived), sum(h.size for h in arrived), sum(h.bytes for h in arrived))
@@ -113,15 +117,22 @@ class Drain:
         self.lookout.stop()
         for slots in (self._slots, self._solo_slots):
             self._give_back(slots.withdraw_all(), lambda items: items)
-        await self._arrivals.stop()
-        await self.lookout.close()
-        while self.leases.held and self._retiring.is_set():
-            await self._emptied.wait(_TICK)
-            deadline = monotonic() + timeout
-        while self.leases.held and monotonic() < deadline:
-            await self._emptied.wait(deadline - monotonic())
+        try:
+            await self._arrivals.stop()
+            await self.lookout.close()
+            while self.leases.held and self._retiring.is_set():
+                await self._emptied.wait(_TICK)
+                deadline = monotonic() + timeout
+            while self.leases.held and monotonic() < deadline:
+                await self._emptied.wait(deadline - monotonic())
+            for slots in (self._slots, self._solo_slots):
+                await slots.join(max(0, deadline - monotonic()))
+        finally:
+            await self._let_go()
+
+    async def _let_go(self) -> None:
+        await self.lookout.close(patience=0)  # In case the wait for it was cancelled.
         for slots in (self._slots, self._solo_slots):
-            await slots.join(max(0, deadline - monotonic()))
             if slots.active:
                 log.warning("Queue %r stopped with handlers still running", self._queue.name)
                 await slots.cancel()
@@ -172,6 +183,8 @@ class Drain:
 
     def _read_limit(self) -> int:
         slots, leases = self._slots, self.leases
+        if self._arrivals.wary:
+            return 0 if leases.held or self.flow.asked else 1
         startable = len(slots.ready) + slots.running + self._arrivals.waiting
         items = startable + slots.blocked
         burden = Burden(startable, items, len(leases.held), leases.settling, leases.bytes)

@@ -19,6 +19,8 @@ class Host:
     """Stops the listener with an error that trying again will not mend."""
     dead_letter_hooks: Sequence[Callable[[DeadLetter], object]]
     on_handler_error: Callable[[BaseException], None]
+    is_cancelled: Callable[[], bool]
+    """Whether the task that serves has been cancelled, as all are when their event loop ends."""
     pool: ThreadPool = field(default_factory=lambda: ThreadPool(name="wakeq-handler"))
     solitude: Solitude = field(default_factory=Solitude)
     retiring: asyncio.Event = field(default_factory=asyncio.Event)

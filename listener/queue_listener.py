@@ -21,6 +21,8 @@ from triggers.runtime.tasks import TakesTasks, Tasks, invoke
 
 log = logging.getLogger("wakeq.listener")
 
+_EMPTY_HOOK_PATIENCE = 5.0  # Its worker reads nothing meanwhile.
+
 T = TypeVar("T")
 Verdict = Duration | Stop | None
 EmptyHook = TypeVar("EmptyHook", bound=Callable[[int], Verdict | Awaitable[Verdict]])
@@ -153,7 +155,8 @@ class QueueListener(Generic[T]):
         chosen: float | Stop | None = None
         for hook in self._empty_hooks:
             try:
-                answer = await invoke(host.pool, hook, idle)
+                async with asyncio.timeout(_EMPTY_HOOK_PATIENCE):
+                    answer = await invoke(host.pool, hook, idle)
                 if answer is not None:
                     chosen = STOP if answer is STOP else seconds(answer, "a hook's delay")
             except Exception:

@@ -22,7 +22,7 @@ from pubsub.settings import Settings
 from pubsub.stored_queue import all_of
 from triggers.audience import Audience
 from triggers.events import CloudQueueWorkDetectedTriggerEvent
-from triggers.runtime.tasks import invoke
+from triggers.runtime.tasks import Tasks, invoke
 
 log = logging.getLogger("wakeq.listener")
 
@@ -50,7 +50,12 @@ class Serving:
         self._failure: BaseException | None = None
         connection = Connection(settings, Counter())
         self._host = Host(
-            connection, plan.pace, self._fail, plan.dead_letter_hooks, on_handler_error
+            connection,
+            plan.pace,
+            self._fail,
+            plan.dead_letter_hooks,
+            on_handler_error,
+            _watch_for_cancellation(),
         )
         self._switchboard = Switchboard(connection, plan.audience, self._fail)
         self._open: dict[str, QueueListener[Any]] = {}
@@ -59,11 +64,11 @@ class Serving:
         self.publisher = Publisher.over(self.async_publisher)
 
     async def run(self) -> None:
-        plan, host = self._plan, self._host
+        host = self._host
         wire.prepare_to_decode()
         try:
-            for hook in plan.startup_hooks:
-                await invoke(host.pool, hook)
+            if not await self._start_up():
+                return
             with telemetry.reporting(
                 lambda: [q.query_state() for q in [*self._open.values()]], host.connection.requests
             ):
@@ -100,6 +105,27 @@ class Serving:
             self._host.retiring.set()
             self.stopping.set()
 
+    async def _start_up(self) -> bool:
+        """Run the hooks on this task, whose context handlers inherit. False if one is cut off."""
+        limit, watcher = asyncio.timeout(None), Tasks()
+
+        async def limit_once_stopping() -> None:
+            await self.stopping.wait()
+            limit.reschedule(self.loop.time() + self._plan.shutdown_timeout)
+
+        try:
+            async with limit:
+                watcher.spawn(limit_once_stopping())
+                for hook in self._plan.startup_hooks:
+                    await invoke(self._host.pool, hook)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            log.warning("Stopped with a start-up hook still running")
+        finally:
+            await watcher.cancel()
+        return not limit.expired()
+
     def _fail(self, error: BaseException) -> None:
         self._failure = self._failure or error
         self.stopping.set()
@@ -116,6 +142,13 @@ class Serving:
                 await invoke(self._host.pool, hook)
             except Exception:
                 log.exception("A shut-down hook failed")
+
+
+def _watch_for_cancellation() -> Callable[[], bool]:
+    task = asyncio.current_task()
+    assert task
+    before = task.cancelling()
+    return lambda: task.cancelling() > before
 
 
 def _hear(drain: Drain, event: Heard) -> None:

@@ -13,10 +13,14 @@ from triggers.runtime.pool import ThreadPool
 def run_until_signalled(
     serve: Callable[[], Coroutine[Any, Any, None]], stop: Callable[[], None]
 ) -> None:
-    signalled = False
+    signalled, pid = False, os.getpid()
 
     def on_signal(number: int, frame: object) -> None:
         nonlocal signalled
+        if os.getpid() != pid:  # A handler's forked child, which has no listener to stop.
+            signal.signal(number, before[signal.Signals(number)])
+            signal.raise_signal(number)
+            return
         if signalled:
             os._exit(128 + number)
         signalled = True

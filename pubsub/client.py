@@ -86,7 +86,7 @@ class AsyncClient:
 class BlockingClient(Generic[A]):
     def __init__(self, client: A) -> None:
         self._client = client
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._loops: dict[int, asyncio.AbstractEventLoop] = {}
         block_on(client.__aenter__())
         weakref.finalize(self, close_unattended, client.close)
 
@@ -94,7 +94,8 @@ class BlockingClient(Generic[A]):
     def over(cls, client: A) -> Self:
         """A shell, for other threads, over a client of the running loop."""
         shell = cls.__new__(cls)
-        shell._client, shell._loop = client, asyncio.get_running_loop()
+        # By process: that loop does not run in a forked child.
+        shell._client, shell._loops = client, {os.getpid(): asyncio.get_running_loop()}
         return shell
 
     @property
@@ -103,7 +104,7 @@ class BlockingClient(Generic[A]):
         return self._client.requests
 
     def _wait(self, work: Coroutine[Any, Any, R]) -> R:
-        return block_on(work, self._loop)
+        return block_on(work, self._loops.get(os.getpid()))
 
     def close(self) -> None:
         """Finish what is under way, then disconnect."""

@@ -101,8 +101,11 @@ class StoredQueue:
             lambda: self._store.update(name, message_id, receipt, seconds, text)
         )
 
-    async def delete(self, shard: int, message_id: str, receipt: str) -> None:
-        await self._on_lease(lambda: self._store.delete(self.name(shard), message_id, receipt))
+    async def delete(
+        self, shard: int, message_id: str, receipt: str, on_doubt: Callable[[], None] | None = None
+    ) -> None:
+        name = self.name(shard)
+        await self._on_lease(lambda: self._store.delete(name, message_id, receipt), on_doubt)
 
     async def clear(self, shard: int) -> None:
         with contextlib.suppress(QueueNotFound):
@@ -129,9 +132,11 @@ class StoredQueue:
     async def delete_blob(self, name: str) -> None:
         await self._retry(lambda: self.blobs.delete(name), None)
 
-    async def _on_lease(self, request: Callable[[], Awaitable[R]]) -> R:
+    async def _on_lease(
+        self, request: Callable[[], Awaitable[R]], on_doubt: Callable[[], None] | None = None
+    ) -> R:
         try:
-            return await self._retry(request, None)
+            return await self._retry(request, None, on_doubt)
         except QueueNotFound:
             raise LeaseLost(f"Queue {self.queue.name!r} has been deleted") from None
 

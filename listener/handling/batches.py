@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
 
 from listener.handling.consumers import Consumers, Job
 from listener.handling.handler import Batching
-from listener.handling.slots import Slots, raise_if_ours
+from listener.handling.slots import Slots
+from listener.holding.fate import Excused
 from listener.host import Host
 
 
@@ -22,7 +22,7 @@ class BatchSlots(Slots):
         super().__init__(consumers, concurrency, host, on_room)
         self._size, self._max_wait = batching
         self._timer: asyncio.TimerHandle | None = None
-        self._overdue = False
+        self._overdue = self._stopping = False
         self._taken: list[list[Job]] = []
 
     @property
@@ -46,6 +46,11 @@ class BatchSlots(Slots):
         elif not (self._timer or self._overdue):
             self._timer = self._loop.call_later(self._max_wait, self._time_is_up)
 
+    def withdraw_all(self) -> list[Job]:
+        self._stopping = True
+        self._stop_waiting()
+        return super().withdraw_all()
+
     def _stop_waiting(self) -> None:
         if self._timer:
             self._timer.cancel()
@@ -56,30 +61,36 @@ class BatchSlots(Slots):
         self.fill()
 
     async def _serve(self) -> None:
+        await self._run(self._taken.pop(0))
+
+    async def _run(self, taken: list[Job]) -> None:
         jobs, items = [], []
-        for job in self._taken.pop(0):
+        for job in taken:
             try:
                 items.append(self._consumers.item_of(job))
             except Exception as error:
                 self._fail(job, error)
             else:
                 jobs.append(job)
-        if jobs:
-            await self._narrow(jobs, items)
-
-    async def _narrow(self, jobs: list[Job], items: list[Any]) -> None:
+        if not jobs:
+            return
         try:
             await self._consumers.run_batch(jobs, items)
         except BaseException as error:
-            raise_if_ours(error)
-            if len(jobs) == 1:
-                return self._fail(jobs[0], error)
+            failure = self._judge(error)
         else:
             for job in jobs:
                 self._finish(job, None)
-            return None
+            return
+        if len(jobs) == 1:
+            self._fail(jobs[0], failure)
+            return
+        if self._loop.time() > self._turn_ends:
+            await self._next_turn()
         # Parsed afresh, since the handler may have changed them before it failed.
         for half in (jobs[: len(jobs) // 2], jobs[len(jobs) // 2 :]):
-            self._taken.insert(0, half)
-            await self._serve()
-        return None
+            if self._stopping or isinstance(failure, Excused):
+                for job in half:
+                    self._fail(job, Excused())
+            else:
+                await self._run(half)

@@ -14,7 +14,7 @@ from typing import Any
 from listener.delivery import Delivery, Reject, Retry
 from listener.handling.handler import Handler
 from listener.handling.output import Output
-from listener.holding.fate import Failure, GiveBack, Setback
+from listener.holding.fate import Excused, Failure, GiveBack, Setback
 from listener.holding.held import Emitted, Held
 from listener.host import Host
 from pubsub import tracing
@@ -32,10 +32,6 @@ Job = tuple[Held, int, tuple[Any, Hashable] | None]
 """A message, an index into its pack, and the item with its key if that has been needed already."""
 
 _UNTRACED = contextlib.nullcontext()
-
-
-class NotStarted(Exception):
-    """The item's lease is lost, or its last observer has left."""
 
 
 class Invalid(Exception):
@@ -58,7 +54,7 @@ class Consumers:
         self._decode = queue.codec.decode
         self._loop = asyncio.get_running_loop()
         output = handler.output if handler else None
-        self.output = Output(output, host.connection) if output else None
+        self.output = Output(output, host) if output else None
         self.feeds: Sequence[Feed] = ()
         self._traced = False
 
@@ -80,7 +76,7 @@ class Consumers:
     def item_of(self, job: Job) -> Any:
         held, index, parsed = job
         if held.closed:
-            raise NotStarted
+            raise Excused
         if parsed:
             return parsed[0]
         try:
@@ -115,7 +111,7 @@ class Consumers:
 
     def setback_for(self, job: Job, error: BaseException) -> Setback:
         """Any thread may ask."""
-        if isinstance(error, NotStarted):
+        if isinstance(error, Excused):
             return GiveBack(MAX_PACK_ITEMS)
         if isinstance(error, Invalid):
             return Failure(str(error), final=True, ran=False)
@@ -137,29 +133,31 @@ class Consumers:
         return handler.with_delivery(item, self._delivery(job, item))
 
     def _handle_blocking(self, handler: Handler, job: Any, item: Any) -> list[Emitted] | None:
+        input_id = self._id(job, item) if self.output else ""  # The handler may change the item.
         result = self._call(handler, job, item)
         if result is None:
             return None
         if inspect.isawaitable(result) or inspect.isasyncgen(result):
             # A plain decorator around an `async def` hides what it is.
-            return block_on(self._conclude(job, item, result), self._loop)
+            return block_on(self._conclude(input_id, result), self._loop)
         if self.output:
-            return self.output.collect_blocking(self._id(job, item), result)
+            return self.output.collect_blocking(input_id, result)
         return _unused(result)
 
     async def _handle(self, handler: Handler, job: Any, item: Any) -> list[Emitted] | None:
         if not handler.is_async:
             return await self._on_thread(handler, job, item)
+        input_id = self._id(job, item) if self.output else ""
         result = self._call(handler, job, item)
         if not inspect.isasyncgen(result) and (result := await result) is None:
             return None
-        return await self._conclude(job, item, result)
+        return await self._conclude(input_id, result)
 
-    async def _conclude(self, job: Job, item: Any, result: Any) -> list[Emitted] | None:
+    async def _conclude(self, input_id: str, result: Any) -> list[Emitted] | None:
         while inspect.isawaitable(result):
             result = await result
         if self.output and result is not None:
-            return await self.output.collect(self._id(job, item), result)
+            return await self.output.collect(input_id, result)
         return _unused(result)
 
     async def _in_time(self, handler: Handler, job: Any, item: Any) -> list[Emitted] | None:
@@ -216,7 +214,7 @@ class Consumers:
 
     def _audience(self) -> Sequence[Feed]:
         if not (feeds := self.feeds) and not self.handler:
-            raise NotStarted
+            raise Excused
         return feeds
 
     def _id(self, job: Job, item: Any) -> str:

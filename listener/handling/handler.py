@@ -42,7 +42,11 @@ class Handler:
         except ValueError:  # Some built-in functions have none.
             return None
         parameters = list(signature.parameters.values())
-        wanted = next((p for p in parameters if len(parameters) > 1 and _is_delivery(fn, p)), None)
+        # The first is the item, whatever its type is called, unless the second must be given one.
+        candidates = parameters[1:]
+        if candidates and candidates[0].default is inspect.Parameter.empty:
+            candidates.append(parameters[0])
+        wanted = next((p for p in candidates if _is_delivery(fn, p)), None)
 
         def call_with(target: Callable[..., Any]) -> Callable[[Any, Any], Any]:
             if wanted is None:

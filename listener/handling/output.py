@@ -2,19 +2,24 @@
 
 import asyncio
 import hashlib
+import logging
 import math
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any
 
+from listener.holding.fate import Excused
 from listener.holding.held import Emitted
+from listener.host import Host
 from pubsub import tracing, wire
-from pubsub.connection import Connection
-from pubsub.errors import InvalidItem
+from pubsub.errors import InvalidItem, NotAnnounced
 from pubsub.packing import own_id
 from pubsub.queue import Queue
 from pubsub.wire import Pack
+from triggers.errors import ConfigurationError, Unavailable
 from triggers.runtime.clock import wall_time
 from triggers.runtime.loop_thread import block_on
+
+log = logging.getLogger("wakeq.listener")
 
 _LONGEST_DERIVED_ID = 128
 _CHUNK_ITEMS = 8000
@@ -22,8 +27,8 @@ _CHUNK_BYTES = 2 * 1024 * 1024
 
 
 class Output:
-    def __init__(self, queue: Queue[Any], connection: Connection) -> None:
-        self._queue, self._connection = queue, connection
+    def __init__(self, queue: Queue[Any], host: Host) -> None:
+        self._queue, self._host = queue, host
         self._encode = queue.codec.encode
         self._loop = asyncio.get_running_loop()
         self.traced = False
@@ -35,7 +40,7 @@ class Output:
         chunk = _Chunk()
         for number, value in enumerate(result):
             if chunk.add(self._emit(input_id, number, value)):
-                block_on(self.publish(chunk.take()), self._loop)
+                block_on(self._publish_midway(chunk.take()), self._loop)
         return chunk.take()
 
     async def collect(self, input_id: str, result: object) -> list[Emitted]:
@@ -46,16 +51,26 @@ class Output:
         chunk, number = _Chunk(), 0
         async for value in result:
             if chunk.add(self._emit(input_id, number, value)):
-                await self.publish(chunk.take())
+                await self._publish_midway(chunk.take())
             number += 1
         return chunk.take()
 
     async def publish(self, emitted: list[Emitted]) -> None:
         """Store these and wait, through any outage of the bus, until they are covered."""
         ids, bodies, traces = map(list, zip(*emitted, strict=True))
-        outbox = self._connection.outbox(self._queue)
+        outbox = self._host.connection.outbox(self._queue)
         stored = await outbox.store(Pack(ids, wall_time(), bodies, traces if any(traces) else None))
         await outbox.announcer.covered(stored, math.inf)
+
+    async def _publish_midway(self, emitted: list[Emitted]) -> None:
+        try:
+            await self.publish(emitted)
+        except Unavailable as error:
+            log.warning("Queue %r took no outputs; their input reruns: %s", self._queue.name, error)
+            raise Excused from error
+        except (ConfigurationError, NotAnnounced) as error:
+            self._host.fail(error)
+            raise Excused from error
 
     def _returned(self, input_id: str, result: object) -> list[Emitted]:
         try:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from itertools import repeat
 
 from listener.handling.consumers import Consumers, Job
+from listener.holding.fate import Excused
 from listener.holding.held import Emitted, Held
 from listener.host import Host
 from triggers.runtime.tasks import Tasks
@@ -31,7 +32,7 @@ class Slots:
         self._take: Callable[[], Job] = self.ready.popleft
         """Gives the next job that may run, or raises `IndexError`."""
         self.active = self.finished = 0
-        self.paused = False
+        self.paused = self._cancelled = False
 
     @property
     def capacity(self) -> int:
@@ -87,6 +88,7 @@ class Slots:
         await self._tasks.join(timeout)
 
     async def cancel(self) -> None:
+        self._cancelled = True
         await self._tasks.cancel(1)
 
     async def _occupy(self) -> None:
@@ -132,8 +134,7 @@ class Slots:
             try:
                 outputs = await run(job)
             except BaseException as error:
-                raise_if_ours(error)
-                self._fail(job, error)
+                self._fail(job, self._judge(error))
             else:
                 self._finish(job, outputs)
 
@@ -142,6 +143,20 @@ class Slots:
         await asyncio.sleep(0)
         if self._turn_ends == ended:
             self._turn_ends = self._loop.time() + _TURN
+
+    def _judge(self, error: BaseException) -> BaseException:
+        """A handler's own `CancelledError` or `SystemExit` fails its item like any other error."""
+        if isinstance(error, GeneratorExit | KeyboardInterrupt):
+            raise error
+        loop_is_ending = isinstance(error, asyncio.CancelledError) and self._host.is_cancelled()
+        if self._cancelled or loop_is_ending:
+            self.paused = True
+            return Excused()
+        # The task's own mark proves nothing: before Python 3.13, a failed TaskGroup leaves one.
+        task = asyncio.current_task()
+        while task and task.cancelling():
+            task.uncancel()
+        return error
 
     def _fail(self, job: Job, error: BaseException) -> None:
         job[0].setbacks[job[1]] = self._consumers.setback_for(job, error)
@@ -153,11 +168,3 @@ class Slots:
             held.outputs[index] = outputs
         self.finished += 1
         held.finish(index)
-
-
-def raise_if_ours(error: BaseException) -> None:
-    """A handler's own `CancelledError` or `SystemExit` is a failure of its item like any other."""
-    if isinstance(error, GeneratorExit | KeyboardInterrupt):
-        raise error
-    if (task := asyncio.current_task()) and task.cancelling():
-        raise asyncio.CancelledError from error

@@ -48,10 +48,13 @@ class Arrivals:
         self._stopped = False
         self.waiting = 0
         """Items that have arrived and have not yet reached the slots."""
+        self.wary = False
+        """The latest message was a bare suspect, whose crash would cost all others held a try."""
 
     def admit(self, held: Held) -> None:
         judge = triage if held.writable else triage_unwritable
         verdict = judge(held.pack, held.reads, self._max_attempts)
+        self.wary = not held.writable and verdict is not Verdict.RUN
         if verdict is Verdict.DEAD:
             held.set_back(Failure(_CRASHED, final=True, ran=False))
         elif verdict is Verdict.SPLIT:

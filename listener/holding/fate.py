@@ -18,6 +18,7 @@ from pubsub.wire import Death, Pack
 
 WIDEST_SPLIT = 32
 _SUSPECT_AFTER_CRASHES = 2
+_SPARE_READS = 3
 
 
 class Verdict(Enum):
@@ -43,6 +44,10 @@ class GiveBack(NamedTuple):
 
 
 Setback = Failure | GiveBack
+
+
+class Excused(Exception):
+    """The item had no fair run, so it goes back at no cost in attempts."""
 
 
 class Piece(NamedTuple):
@@ -75,9 +80,14 @@ def triage(pack: Pack, reads: int, max_attempts: int) -> Verdict:
 
 
 def triage_unwritable(pack: Pack, reads: int, max_attempts: int) -> Verdict:
-    """A message that other consumers must be able to read holds no notes: each read is a try."""
+    """A message that other consumers must be able to read holds no notes: each read is a try.
+
+    Its last may have ended in a shutdown or in another item's crash, so it gets a few more, alone.
+    """
     pack.attempts = reads - 1
-    return Verdict.DEAD if pack.attempts >= max_attempts else Verdict.RUN
+    if pack.attempts < max_attempts:
+        return Verdict.RUN
+    return Verdict.RUN_ALONE if pack.attempts < max_attempts + _SPARE_READS else Verdict.DEAD
 
 
 def divide(pack: Pack, setbacks: Mapping[int, Setback], rules: Handling, now: float) -> list[Piece]:

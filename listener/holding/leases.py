@@ -1,5 +1,6 @@
 """Keeps leases alive, and settles messages: whatever replaces an item is stored before it goes."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -12,11 +13,12 @@ from listener.host import Host
 from listener.options import Handling
 from listener.state import Tally
 from pubsub import wire
-from pubsub.dead_letters import letters_in
+from pubsub.dead_letters import DeadLetter, letters_in
 from pubsub.errors import LeaseLost, StorageFull
 from pubsub.stored_queue import POISON, StoredQueue, all_of
 from pubsub.wire import MAX_PACK_ITEMS, Pack
 from triggers.errors import Unavailable
+from triggers.runtime.backoff import Backoff
 from triggers.runtime.clock import monotonic, wall_time
 from triggers.runtime.tasks import Tasks, invoke
 
@@ -25,6 +27,9 @@ log = logging.getLogger("wakeq.listener")
 _RENEW_AFTER = 0.4
 _SAVE_PROGRESS_EVERY = 2.0
 _PIECES_AT_ONCE = 32
+_HOOK_CALLS = 4
+_HOOK_RETRY = Backoff(0.5, 2)
+_HOOK_PATIENCE = 60.0
 
 
 class LeaseEvents(Protocol):
@@ -74,7 +79,7 @@ class Leases:
 
     async def write_notes(self, held: Held) -> None:
         """Put its counters in the message, so that a crash from now on is counted rightly."""
-        if text := wire.encode_if_it_fits(held.pack):
+        if held.writable and (text := wire.encode_if_it_fits(held.pack)):
             await self.guard(held, lambda: self._update(held, text))
 
     async def guard(self, held: Held, work: Callable[[], Awaitable[None]]) -> None:
@@ -90,9 +95,7 @@ class Leases:
                 )
                 self._close(held)
         except Exception:
-            # Its setbacks may be half stored, so it must never be settled.
-            if not held.closed:
-                self._close(held)
+            self._close(held)
             raise
 
     async def close(self, patience: float) -> None:
@@ -125,6 +128,10 @@ class Leases:
     async def _save(self, held: Held) -> None:
         try:
             await self.guard(held, lambda: self._checkpoint(held))
+        except asyncio.CancelledError:
+            # Its setbacks and outputs may be half stored, so it must never be settled.
+            self._close(held)
+            raise
         finally:
             held.saving = False
             self.settling -= 1
@@ -174,10 +181,19 @@ class Leases:
             self.tally.dead_letters += 1
             log.error("Item %r of queue %r is dead: %s", letter.id, self._name, letter.reason)
             for hook in self._host.dead_letter_hooks:
-                try:
+                await self._tell(hook, letter)
+
+    async def _tell(self, hook: Callable[[DeadLetter], object], letter: DeadLetter) -> None:
+        for call in range(1, _HOOK_CALLS + 1):
+            try:
+                async with asyncio.timeout(_HOOK_PATIENCE):
                     await invoke(self._host.pool, hook, letter)
-                except Exception as error:
-                    log.exception("An on_dead_letter hook failed")
+                return
+            except Exception as error:
+                if call < _HOOK_CALLS:
+                    await asyncio.sleep(_HOOK_RETRY.delay(call))
+                else:
+                    log.exception("An on_dead_letter hook failed %d times on %r", call, letter.id)
                     self._host.on_handler_error(error)
 
     async def _settle(
@@ -190,8 +206,8 @@ class Leases:
                 piece, text = kept
                 await self._stored.update(held.shard, held.id, held.receipt, piece.delay, text)
                 self._events.requeued(held.shard, piece)
-            else:
-                await self._stored.delete(held.shard, held.id, held.receipt)
+            elif not await self._delete(held):
+                succeeded = False
             self._close(held)
         if succeeded and held.pack.blob:
             try:
@@ -199,11 +215,26 @@ class Leases:
             except Unavailable as error:
                 log.warning("Blob %r is left as an orphan: %s", held.pack.blob, error)
 
+    async def _delete(self, held: Held) -> bool:
+        """False if it is gone, but not surely enough to delete its blob."""
+        doubts: list[None] = []
+        try:
+            await self._stored.delete(
+                held.shard, held.id, held.receipt, lambda: doubts.append(None)
+            )
+        except LeaseLost:
+            # While nobody else can have it, only a try whose answer was lost explains this.
+            if doubts and monotonic() < held.renew_at:
+                return False
+            raise
+        return True
+
     def _close(self, held: Held) -> None:
-        held.closed = True
-        del self.held[held]
-        self.bytes -= held.bytes
-        self._events.closed(held)
+        if not held.closed:
+            held.closed = True
+            del self.held[held]
+            self.bytes -= held.bytes
+            self._events.closed(held)
 
 
 def _take_setbacks(held: Held, finished: list[int]) -> dict[int, Setback]:

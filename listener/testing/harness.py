@@ -125,7 +125,7 @@ class Harness:
         await asyncio.wait([self._serving], timeout=duration)
         while not self._serving.done():
             await asyncio.wait([self._serving], timeout=0.001)
-            if not self._loop.busy_threads:
+            if not (self._loop.busy_threads or self._serving.done()):
                 return
         self._serving.result()
 

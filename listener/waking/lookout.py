@@ -101,11 +101,11 @@ class Lookout:
         for signal in (self._replan, self._stirred, self.room):
             signal.notify()
 
-    async def close(self) -> None:
+    async def close(self, patience: float = _READ_PATIENCE_AT_STOP) -> None:
         """Let the reads under way finish, so that what they lease can be released."""
         self.stop()
         for tasks in (self._workers, self._timer):
-            await tasks.join(_READ_PATIENCE_AT_STOP)
+            await tasks.join(patience)
             await tasks.cancel()
 
     def hear(self, event: CloudQueueWorkDetectedTriggerEvent | LinkUp | LinkDown) -> None:
