@@ -55,7 +55,7 @@ def agent(
     ] = None,
     log_level: LogLevelOption = LogLevel.INFO,
 ) -> None:
-    """Start workers when work arrives, and stop them when it is done.
+    """Start workers when work arrives, and stop them when idle.
 
     Workers are local processes, unless --kubernetes or --callback is given.
     """
