@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import logging
 import math
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 from typing import Any
 
 from listener.holding.fate import Excused
@@ -38,9 +38,12 @@ class Output:
         if not isinstance(result, Iterator):
             return self._returned(input_id, result)
         chunk = _Chunk()
-        for number, value in enumerate(result):
-            if chunk.add(self._emit(input_id, number, value)):
-                block_on(self._publish_midway(chunk.take()), self._loop)
+        try:
+            for number, value in enumerate(result):
+                if chunk.add(self._emit(input_id, number, value)):
+                    block_on(self._publish_midway(chunk.take()), self._loop)
+        finally:
+            _close(result)
         return chunk.take()
 
     async def collect(self, input_id: str, result: object) -> list[Emitted]:
@@ -49,10 +52,14 @@ class Output:
         if not isinstance(result, AsyncIterator):
             return self._returned(input_id, result)
         chunk, number = _Chunk(), 0
-        async for value in result:
-            if chunk.add(self._emit(input_id, number, value)):
-                await self._publish_midway(chunk.take())
-            number += 1
+        try:
+            async for value in result:
+                if chunk.add(self._emit(input_id, number, value)):
+                    await self._publish_midway(chunk.take())
+                number += 1
+        finally:
+            if isinstance(result, AsyncGenerator):
+                await result.aclose()
         return chunk.take()
 
     async def publish(self, emitted: list[Emitted]) -> None:
@@ -112,6 +119,15 @@ class _Chunk:
         return emitted
 
 
-async def _stream(values: Iterable[object]) -> AsyncIterator[object]:
-    for value in values:
-        yield value
+async def _stream(values: Iterator[object]) -> AsyncIterator[object]:
+    try:
+        for value in values:
+            yield value
+    finally:
+        _close(values)
+
+
+def _close(values: Iterator[object]) -> None:
+    """A generator that is left midway must not keep its transaction open until it is collected."""
+    if isinstance(values, Generator):
+        values.close()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import subprocess
 import sys
 import threading
@@ -186,3 +187,29 @@ def test_a_child_forked_by_a_handler_can_publish_and_be_terminated(tmp_path):
     command = [sys.executable, "-c", FORKING, str(tmp_path)]
     ran = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
     assert ran.stdout.split() == ["True", "-15"]
+
+
+@virtual
+async def test_a_def_generator_that_waits_on_its_outputs_ends_with_the_listener(world):
+    app, ended = world.listener(shutdown_timeout=0), threading.Event()
+
+    async def tap(operation, args, call):
+        if args[0] == "results":
+            await asyncio.sleep(0.05)
+        return await call()
+
+    @app.on(jobs, output=results, max_attempts=1)
+    def stream(item):
+        try:
+            app.stop()
+            yield from itertools.count()
+        finally:
+            ended.set()
+
+    await world.publisher.publish(jobs, 1)
+    world.tap = tap
+    await app.serve()
+    world.requests.clear()
+    assert await asyncio.to_thread(ended.wait, 30)  # The thread takes real time.
+    assert world.requests == []
+    assert len(await world.admin.peek(jobs)) == 1

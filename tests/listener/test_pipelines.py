@@ -146,3 +146,30 @@ async def test_the_blocking_publisher_in_an_async_handler_is_an_error_not_a_dead
     await world.publisher.publish(jobs, 1)
     await world.start(app)
     assert "async_publisher" in (await world.admin.dead_letters(jobs))[0].reason
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+@virtual
+async def test_a_generator_is_closed_as_soon_as_an_output_is_refused(world, kind):
+    app, events = world.listener(), []
+
+    def blocking(item):
+        try:
+            yield object()
+        finally:
+            events.append("closed")
+
+    async def awaiting(item):
+        try:
+            yield object()
+        finally:
+            events.append("closed")
+
+    source = Queue("source", int)
+    app.on(source, output=Queue("sink", int), max_attempts=1)(
+        blocking if kind == "def" else awaiting
+    )
+    app.on_dead_letter(lambda letter: events.append("dead"))
+    await world.publisher.publish(source, 1)
+    await world.start(app)
+    assert events == ["closed", "dead"]
