@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import os
+from pathlib import Path
 from statistics import median
 
 from benchmarks.items import ACCOUNTS
@@ -29,16 +31,24 @@ def embedded_rates(count, runs):
     return {way: median(rates[way]) for way in WAYS}
 
 
-def rate_at_depth(depth, count):
-    """The rate of `count` packed items, with `depth` messages waiting behind them."""
+def rate_at_depth(depth, count, written):
+    """The rate of `count` packed items, with `depth` messages waiting behind them.
+
+    Writing a large backlog anywhere slows what the machine does next, so every depth is timed
+    after `written` messages in all; the rest go to another store.
+    """
     with Site() as site:
         case = site.case(count + 1)
         publisher = site.start("wakeq.publisher", case)
         send(publisher, range(count))
         ballast = site.case(count + 1)
         send(site.start("wakeq.publisher", ballast), range(count, count + 1))
-        asyncio.run(_copy_message(site.env["WAKEQ_STORAGE"], ballast.name, case.name, depth))
+        folder = Path(site.env["WAKEQ_STORAGE"])
+        text = asyncio.run(_first_text(folder, ballast.name))
+        asyncio.run(_put_copies(folder, case.name, text, depth))
+        asyncio.run(_put_copies(folder / "other", case.name, text, written - depth))
         listener = site.start("wakeq.worker", case)
+        os.sync()  # Or the drain would share the disk with the backlog's writing.
         began = go([listener])
         seconds = case.ledger.wait(range(count)) - began
         listener.end()
@@ -47,12 +57,19 @@ def rate_at_depth(depth, count):
     return count / seconds
 
 
-async def _copy_message(folder, source, target, copies):
+async def _first_text(folder, queue):
+    store, _ = FolderStorage(folder).connect()
+    [message] = await store.peek(queue, 1)
+    await store.close()
+    return message.text
+
+
+async def _put_copies(folder, queue, text, copies):
     """Straight into the store, which is far quicker than publishing each."""
     store, _ = FolderStorage(folder).connect()
-    [message] = await store.peek(source, 1)
+    await store.create(queue)
     for _ in range(copies // 1000):
-        await asyncio.gather(*(store.put(target, message.text) for _ in range(1000)))
+        await asyncio.gather(*(store.put(queue, text) for _ in range(1000)))
     await store.close()
 
 
@@ -81,7 +98,9 @@ def run(quick):
     cost = 100 * (1 - rates["async def"] / rates["no telemetry"])
     results.under("Cost of telemetry that is switched off", cost, 3, "{}%")
 
-    shallow, deep = (rate_at_depth(depth, 4 * small) for depth in (10_000, 10 * small))
+    depths = 10_000, 10 * small
+    pairs = [[rate_at_depth(n, 4 * small, max(depths)) for n in depths] for _ in range(runs)]
+    shallow, deep = map(median, zip(*pairs, strict=True))
     results.note("Embedded, at a depth of 10,000 messages", shallow, "{} items/s")
     case = f"At a depth of {10 * small:,}, over that (5% is allowed for noise)"
     results.at_least(case, deep / shallow, 0.95, "{}x")
