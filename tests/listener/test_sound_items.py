@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import logging
 import random
 
 import pytest
@@ -111,7 +112,11 @@ class UnprintableError(Exception):
 
 @pytest.mark.parametrize("error", [Busy(), UnprintableError(), OSError("\udcff\0😀" * 50_000)])
 @virtual
-async def test_an_odd_exception_makes_a_dead_letter_of_an_item_that_fills_a_message(world, error):
+async def test_an_odd_exception_makes_a_dead_letter_of_an_item_that_fills_a_message(
+    world, error, monkeypatch
+):
+    # pytest's workers cannot report a captured log that holds a lone surrogate.
+    monkeypatch.setattr(logging.getLogger("wakeq"), "propagate", False)
     app, texts = world.listener(), Queue("texts", str)
     text = base64.b64encode(random.Random(1).randbytes(45_500)).decode()
 
