@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, Protocol, Self, TypeVar
 
 from triggers.runtime.pool import ThreadPool
@@ -56,7 +57,7 @@ class Subscription:
 class Feed(Subscription):
     """A subscription as its source sees it."""
 
-    @property
+    @cached_property
     def blocking_on_next(self) -> Callable[[Any], object] | None:
         """`on_next`, if any thread may simply call it."""
         return None if self._fiber is not None or is_async(self._on_next) else self._on_next

@@ -145,8 +145,7 @@ class Consumers:
         return _unused(result)
 
     async def _handle(self, handler: Handler, job: Any, item: Any) -> list[Emitted] | None:
-        if not handler.is_async:
-            return await self._on_thread(handler, job, item)
+        """For an `async def`. A `def` gets to `run` only with a timeout, so by `_in_time`."""
         input_id = self._id(job, item) if self.output else ""
         result = self._call(handler, job, item)
         if not inspect.isasyncgen(result) and (result := await result) is None:

@@ -18,7 +18,7 @@ from listener.holding.flow import MAX_HELD_BYTES
 from listener.holding.held import Held
 from listener.holding.leases import Leases
 from listener.host import Host
-from pubsub.errors import BlobNotFound
+from pubsub.dead_letters import load_blob
 from pubsub.stored_queue import StoredQueue
 from triggers.runtime.tasks import Signal, Tasks
 
@@ -109,7 +109,7 @@ class Arrivals:
     async def _hand_over(self, held: Held, slots: Slots) -> None:
         if held.pack.blob and not held.closed:
             self._loaded[held] = held.bytes
-            await self._leases.guard(held, lambda: self._load_blob(held))
+            await self._leases.guard(held, lambda: load_blob(self._stored, held.pack))
         del self._unready[held]
         self.waiting -= held.size
         if held.pack.bodies or held.closed:
@@ -117,7 +117,3 @@ class Arrivals:
             slots.fill()
         else:
             held.set_back(Failure(_NO_BLOB, final=True, ran=False))
-
-    async def _load_blob(self, held: Held) -> None:
-        with contextlib.suppress(BlobNotFound):
-            held.pack.bodies = [await self._stored.get_blob(held.pack.blob or "")]

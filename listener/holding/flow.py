@@ -10,6 +10,7 @@ from collections import deque
 from typing import NamedTuple
 
 from listener.holding.fate import WIDEST_SPLIT
+from pubsub.wire import MAX_PACK_ITEMS
 
 MAX_HELD_BYTES = 256 * 1024 * 1024
 _MOST_ITEMS_AHEAD = 40_000
@@ -76,7 +77,8 @@ class Flow:
     def hint(self, items: int, messages: int) -> None:
         """A trigger has said how full its messages are."""
         if messages:
-            self.items_per_message = max(self.items_per_message, min(items / messages, 1000))
+            hinted = min(items / messages, MAX_PACK_ITEMS)
+            self.items_per_message = max(self.items_per_message, hinted)
             self._size_is_known = True
 
     def saw(self, messages: int, items: int, size: int) -> None:
