@@ -7,6 +7,7 @@ from contextlib import closing
 
 import psutil
 import pytest
+from azure.storage.queue import QueueClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from pubsub import Publisher, Queue
@@ -57,8 +58,10 @@ def test_run_handles_items_serves_its_figures_and_stops_cleanly(env, write_worke
         assert running.stop() == 0
 
 
-def test_health_and_metrics_make_no_storage_request(proxy, write_worker, folder):
+def test_health_and_metrics_make_no_storage_request(proxy, write_worker, folder, queue_name):
     write_worker(listener="min_interval=600")
+    with QueueClient.from_connection_string(proxy.connection_string, queue_name) as client:
+        client.create_queue()  # So that starting takes exactly one read and two counts.
     settings = ["--storage", proxy.connection_string, "--bus", "none"]
     with Running("run", "worker.py", "--port", 0, *settings) as running:
         port = port_of(running)

@@ -35,6 +35,7 @@ def queue(queue_name):
 
 @pytest.fixture
 def listen(processes, queue_name):
+    """Its first cover is shorter than a publisher's: let it sleep before you publish a stream."""
     return functools.partial(processes.start, programs.listen, queue=queue_name, cover=0.1)
 
 

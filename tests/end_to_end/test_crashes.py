@@ -65,7 +65,7 @@ def test_one_item_of_1000_that_kills_its_process_is_the_only_dead_letter(
 def test_blocking_handlers_that_fill_the_pool_keep_their_leases(
     azure, proxy, listen, publisher, queue, gate
 ):
-    holder = listen(lease=3, concurrency=4)
+    holder = listen(lease=3, concurrency=4).wait_asleep()
     publisher.publish_many(queue, ({"n": n, "until": str(gate)} for n in range(4)), pack=False)
     holder.wait_for("started", 4)
     rival = listen(lease=3)

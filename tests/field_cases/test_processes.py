@@ -42,7 +42,7 @@ def test_sigterm_lets_a_handler_finish_and_releases_unstarted_items_at_once(
 
 
 def test_a_publisher_works_and_closes_on_both_sides_of_a_fork(env, listen, processes, queue):
-    listener = listen()
+    listener = listen().wait_asleep()
     forking = processes.start(programs.publish_around_a_fork, queue=queue.name).succeed()
     assert forking.records("closed") == ["child", "parent"]
     assert forking.log == ""
