@@ -12,8 +12,8 @@ from unittest.mock import patch
 
 from benchmarks.report import Results
 from benchmarks.rig import Site, local_azure
-from listener.cli.shared import own_command
 from pubsub import Publisher, Queue
+from wakeq.cli.shared import own_command
 
 JOBS = Queue("jobs", int)
 WORKER = """

@@ -29,7 +29,7 @@ QUICK_LOADS = {"1 of 100 B": (1, 100), "100 of 100 B": (100, 100), "1 of 1 MB": 
 
 def command(*arguments, env=None):
     """Run `wakeq`, and give what it printed."""
-    line = [sys.executable, "-m", "listener.cli", *arguments]
+    line = [sys.executable, "-m", "wakeq", *arguments]
     done = subprocess.run(line, env=os.environ | (env or {}), capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"wakeq {arguments[0]} failed: {done.stderr}")

@@ -4,21 +4,21 @@ from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, TypeVar, Unpack, overload
 
-from listener.handling.handler import Batching, Handler
-from listener.options import Handling, HandlingOptions, Pace, whole
+from listener.handler import Batching, Handler
+from listener.options import HandlerArguments, HandlerOptions, ReadOptions, whole_number
 from listener.queue_listener import QueueListener
 from listener.registrar import Outputs, Registrar
-from listener.serving import Plan, Serving
-from listener.signals import run_until_signalled
-from listener.waking.worker_rules import WorkerRule, default_rule
+from listener.rules.workers import WorkerRule, default_rule
+from listener.service import Plan, Service
 from pubsub.dead_letters import DeadLetter
 from pubsub.publisher import AsyncPublisher, Publisher
 from pubsub.queue import Queue
 from pubsub.settings import Options, Settings, check_names, read_settings
-from triggers.audience import Audience
+from triggers._runtime.clock import Duration, seconds
+from triggers._runtime.lifecycle import run_until_signalled
+from triggers._runtime.loop_thread import call_on, running_loop
+from triggers.audience import ObserverSet
 from triggers.errors import ConfigurationError
-from triggers.runtime.clock import Duration, seconds
-from triggers.runtime.loop_thread import call_on, running_loop
 
 T = TypeVar("T")
 Out = TypeVar("Out")
@@ -47,10 +47,10 @@ class Listener:
         check_names(options)
         self._options, self._subscription = options, subscription
         self._plan = Plan(
-            Pace.checked(max_idle, min_interval, max_interval, batch_size, workers),
+            ReadOptions.checked(max_idle, min_interval, max_interval, batch_size, workers),
             seconds(shutdown_timeout, "shutdown_timeout"),
         )
-        self._serving: Serving | None = None
+        self._serving: Service | None = None
         self._has_served = self._stop_on_start = False
 
     @overload
@@ -60,7 +60,7 @@ class Listener:
         *,
         output: None = None,
         serial_by: Callable[[T], Hashable] | None = None,
-        **options: Unpack[HandlingOptions],
+        **options: Unpack[HandlerArguments],
     ) -> Registrar[T, object]: ...
 
     @overload
@@ -70,7 +70,7 @@ class Listener:
         *,
         output: Queue[Out],
         serial_by: Callable[[T], Hashable] | None = None,
-        **options: Unpack[HandlingOptions],
+        **options: Unpack[HandlerArguments],
     ) -> Registrar[T, Outputs[Out]]: ...
 
     def on(
@@ -79,14 +79,14 @@ class Listener:
         *,
         output: Queue[Any] | None = None,
         serial_by: Callable[[T], Hashable] | None = None,
-        **options: Unpack[HandlingOptions],
+        **options: Unpack[HandlerArguments],
     ) -> Registrar[T, Any]:
         """Make a `def` or `async def` the handler of each item of `queue`."""
         if not isinstance(output, Queue | None):
             raise TypeError(f"output must be a Queue, not {type(output).__name__}")
         if not (serial_by is None or callable(serial_by)):
             raise TypeError(f"serial_by must be a function from an item to a key: {serial_by!r}")
-        listener, handling = self[queue], Handling.checked(**options)
+        listener, handling = self[queue], HandlerOptions.checked(**options)
         return Registrar(
             lambda fn: listener._set_handler(queue, Handler(fn, output, serial_by), handling)
         )
@@ -97,15 +97,15 @@ class Listener:
         *,
         size: int = 500,
         max_wait: Duration = 0.1,
-        **options: Unpack[HandlingOptions],
+        **options: Unpack[HandlerArguments],
     ) -> Registrar[list[T], object]:
         """Handle lists of up to `size` items. A list that fails is halved until its culprits show.
 
         `concurrency` counts lists, and is 4 unless given.
         """
         options.setdefault("concurrency", 4)
-        listener, handling = self[queue], Handling.checked(**options)
-        batching = Batching(whole(size, "size", 100_000), seconds(max_wait, "max_wait"))
+        listener, handling = self[queue], HandlerOptions.checked(**options)
+        batching = Batching(whole_number(size, "size", 100_000), seconds(max_wait, "max_wait"))
         return Registrar(
             lambda fn: listener._set_handler(queue, Handler(fn, batching=batching), handling)
         )
@@ -124,7 +124,7 @@ class Listener:
         return [queue for queue in list(self._plan.queues.values()) if queue._is_wanted()]
 
     @property
-    def events(self) -> Audience:
+    def events(self) -> ObserverSet:
         """`app.events.subscribe(observer, *types)` observes the bus on this subscription."""
         return self._plan.audience
 
@@ -191,7 +191,7 @@ class Listener:
         if self._serving:
             raise RuntimeError("this listener is already running")
         self._check_declared()
-        self._serving = serving = Serving(self._plan, settings, on_handler_error)
+        self._serving = serving = Service(self._plan, settings, on_handler_error)
         self._has_served = True
         if self._stop_on_start:
             self._stop_on_start = False

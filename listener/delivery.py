@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from pubsub.stores.base import MAX_VISIBILITY
-from triggers.runtime.clock import Duration, seconds
+from triggers._runtime.clock import Duration, seconds
 
 
 @dataclass(frozen=True, slots=True)

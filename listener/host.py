@@ -4,17 +4,17 @@ import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from listener.handling.solitude import Solitude
-from listener.options import Pace
+from listener.handling.solitude import CrashIsolation
+from listener.options import ReadOptions
 from pubsub.connection import Connection
 from pubsub.dead_letters import DeadLetter
-from triggers.runtime.pool import ThreadPool
+from triggers._runtime.pool import ThreadPool
 
 
 @dataclass(frozen=True)
 class Host:
     connection: Connection
-    pace: Pace
+    pace: ReadOptions
     fail: Callable[[BaseException], None]
     """Stops the listener with an error that trying again will not mend."""
     dead_letter_hooks: Sequence[Callable[[DeadLetter], object]]
@@ -22,6 +22,6 @@ class Host:
     is_cancelled: Callable[[], bool]
     """Whether the task that serves has been cancelled, as all are when their event loop ends."""
     pool: ThreadPool = field(default_factory=lambda: ThreadPool(name="wakeq-handler"))
-    solitude: Solitude = field(default_factory=Solitude)
+    solitude: CrashIsolation = field(default_factory=CrashIsolation)
     retiring: asyncio.Event = field(default_factory=asyncio.Event)
     """While it is set, a shutdown waits for running items, and its timeout has not begun."""

@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Self, TypedDict, Unpack
 
-from listener.waking.worker_rules import WorkerRule, default_rule
+from listener.rules.workers import WorkerRule, default_rule
 from pubsub.stores.base import MAX_MESSAGES_PER_READ, MAX_VISIBILITY
-from triggers.runtime.backoff import Backoff
-from triggers.runtime.clock import Duration, seconds
+from triggers._runtime.backoff import Backoff
+from triggers._runtime.clock import Duration, seconds
 
 
-def whole(value: object, name: str, most: int = 10**9) -> int:
+def whole_number(value: object, name: str, most: int = 10**9) -> int:
     if type(value) is not int or not 1 <= value <= most:
         bounds = "at least 1" if most == 10**9 else f"from 1 to {most:,}"
         raise ValueError(f"{name} must be a whole number, {bounds}, not {value!r}")
@@ -18,7 +18,7 @@ def whole(value: object, name: str, most: int = 10**9) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Pace:
+class ReadOptions:
     """How a listener reads its queues."""
 
     max_idle: float = 5
@@ -41,12 +41,12 @@ class Pace:
         return cls(
             seconds(max_idle, "max_idle"),
             Backoff(shortest, seconds(max_interval, "max_interval", least=shortest)),
-            whole(batch_size, "batch_size", MAX_MESSAGES_PER_READ),
+            whole_number(batch_size, "batch_size", MAX_MESSAGES_PER_READ),
             _rule(workers),
         )
 
 
-class HandlingOptions(TypedDict, total=False):
+class HandlerArguments(TypedDict, total=False):
     """The arguments that `on` and `on_batch` share."""
 
     concurrency: int
@@ -60,7 +60,7 @@ class HandlingOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True, slots=True)
-class Handling:
+class HandlerOptions:
     """How one queue's items are handled."""
 
     concurrency: int
@@ -72,16 +72,16 @@ class Handling:
     workers: WorkerRule | None
 
     @classmethod
-    def checked(cls, **given: Unpack[HandlingOptions]) -> Self:
-        if unknown := given.keys() - HandlingOptions.__optional_keys__:
+    def checked(cls, **given: Unpack[HandlerArguments]) -> Self:
+        if unknown := given.keys() - HandlerArguments.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         timeout, poll, workers = given.get("timeout"), given.get("poll"), given.get("workers")
         first = seconds(given.get("retry_delay", 2), "retry_delay", most=MAX_VISIBILITY)
         longest = given.get("max_retry_delay", max(300, first))
         return cls(
-            whole(given.get("concurrency", 32), "concurrency", 10_000),
+            whole_number(given.get("concurrency", 32), "concurrency", 10_000),
             math.ceil(seconds(given.get("lease", 30), "lease", least=1, most=MAX_VISIBILITY)),
-            whole(given.get("max_attempts", 5), "max_attempts"),
+            whole_number(given.get("max_attempts", 5), "max_attempts"),
             None if timeout is None else seconds(timeout, "timeout", least=0.001),
             Backoff(first, seconds(longest, "max_retry_delay", least=first, most=MAX_VISIBILITY)),
             None if poll is None else seconds(poll, "poll", least=0.01),

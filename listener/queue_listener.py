@@ -7,21 +7,21 @@ from dataclasses import asdict
 from threading import Lock
 from typing import Any, Generic, TypeVar
 
-from listener.drain import Drain
-from listener.handling.handler import Handler
+from listener.consumer import Consumer
+from listener.handler import Handler
 from listener.host import Host
-from listener.options import Handling, whole
+from listener.options import HandlerOptions, whole_number
 from listener.state import Link, QueueState
-from listener.waking.lookout import MAX_WORKERS, STOP, Stop
+from listener.watcher import MAX_WORKERS, STOP, Stop
 from pubsub.queue import Queue
+from triggers._runtime.clock import Duration, seconds
+from triggers._runtime.loop_thread import call_on
+from triggers._runtime.tasks import TakesTasks, Tasks, invoke
 from triggers.observers import Feed, Observer, Subscription
-from triggers.runtime.clock import Duration, seconds
-from triggers.runtime.loop_thread import call_on
-from triggers.runtime.tasks import TakesTasks, Tasks, invoke
 
 log = logging.getLogger("wakeq.listener")
 
-_EMPTY_HOOK_PATIENCE = 5.0  # Its worker reads nothing meanwhile.
+_EMPTY_HOOK_TIMEOUT = 5.0  # Its worker reads nothing meanwhile.
 
 T = TypeVar("T")
 Verdict = Duration | Stop | None
@@ -35,14 +35,14 @@ class QueueListener(Generic[T]):
     def __init__(self, queue: Queue[T], on_consumer: Callable[[], None]) -> None:
         self.queue = queue
         self.handler: Handler | None = None
-        self.handling = Handling.checked()
+        self.handling = HandlerOptions.checked()
         self._on_consumer = on_consumer
         self._feeds: tuple[Feed, ...] = ()
         self._feeds_lock = Lock()
         self._empty_hooks: list[Callable[[int], object]] = []
         self._work_hooks: list[Callable[[], object]] = []
         self._first_workers = 0
-        self._running: tuple[Drain, Host] | None = None
+        self._running: tuple[Consumer, Host] | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._hook_calls = Tasks()
 
@@ -72,10 +72,10 @@ class QueueListener(Generic[T]):
 
     def start(self, workers: int = 1) -> None:
         """Wake with this many workers, now or as soon as the listener runs."""
-        whole(workers, "workers", MAX_WORKERS)
+        whole_number(workers, "workers", MAX_WORKERS)
         if self._loop and self._running:
-            lookout = self._running[0].lookout
-            call_on(self._loop, lambda: lookout.start(workers))
+            watcher = self._running[0].watcher
+            call_on(self._loop, lambda: watcher.start(workers))
         else:
             self._first_workers = workers
 
@@ -83,23 +83,23 @@ class QueueListener(Generic[T]):
         if not self._running:
             return QueueState(self.queue.name)
         drain, host = self._running
-        lookout = drain.lookout
-        link: Link = "up" if lookout.link_is_up and self._loop else "down"
+        watcher = drain.watcher
+        link: Link = "up" if watcher.link_is_up and self._loop else "down"
         return QueueState(
             self.queue.name,
-            lookout.state,
+            watcher.state,
             link if host.connection.channel else "none",
-            lookout.depth,
-            lookout.depth_items,
-            lookout.workers,
-            lookout.peak_workers,
+            watcher.depth,
+            watcher.depth_items,
+            watcher.workers,
+            watcher.peak_workers,
             len(drain.leases.held),
             host.connection.requests[self.queue.name],
-            lookout.triggers,
+            watcher.triggers,
             **asdict(drain.leases.tally),
         )
 
-    def _set_handler(self, queue: Queue[T], handler: Handler, handling: Handling) -> None:
+    def _set_handler(self, queue: Queue[T], handler: Handler, handling: HandlerOptions) -> None:
         if self.handler:
             raise ValueError(
                 f"Queue {queue.name!r} already has the handler {self.handler.name}; "
@@ -113,16 +113,16 @@ class QueueListener(Generic[T]):
     def _is_wanted(self) -> bool:
         return bool(self.handler or self._feeds)
 
-    def _open(self, host: Host) -> Drain:
-        drain = Drain(self.queue, self.handler, self.handling, host)
-        drain.lookout.on_empty = lambda idle: self._queue_was_empty(host, idle)
-        drain.lookout.on_work = lambda: self._work_detected(host)
+    def _open(self, host: Host) -> Consumer:
+        drain = Consumer(self.queue, self.handler, self.handling, host)
+        drain.watcher.on_empty = lambda idle: self._queue_was_empty(host, idle)
+        drain.watcher.on_work = lambda: self._work_detected(host)
         with self._feeds_lock:
             self._running, self._loop = (drain, host), asyncio.get_running_loop()
             drain.consumers.feeds = self._feeds
-        drain.lookout.open()
+        drain.watcher.open()
         if self._first_workers:
-            drain.lookout.start(self._first_workers)
+            drain.watcher.start(self._first_workers)
             self._first_workers = 0
         return drain
 
@@ -149,13 +149,13 @@ class QueueListener(Generic[T]):
         if self._running:
             drain = self._running[0]
             drain.consumers.feeds = self._feeds
-            call_on(self._loop, drain.lookout.room.notify)
+            call_on(self._loop, drain.watcher.room.notify)
 
     async def _queue_was_empty(self, host: Host, idle: int) -> float | Stop | None:
         chosen: float | Stop | None = None
         for hook in self._empty_hooks:
             try:
-                async with asyncio.timeout(_EMPTY_HOOK_PATIENCE):
+                async with asyncio.timeout(_EMPTY_HOOK_TIMEOUT):
                     answer = await invoke(host.pool, hook, idle)
                 if answer is not None:
                     chosen = STOP if answer is STOP else seconds(answer, "a hook's delay")

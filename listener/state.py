@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from listener.waking.wake import State
+from listener.rules.wake import State
 
 Link = Literal["up", "down", "none"]
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from opentelemetry import metrics
 from opentelemetry.metrics import CallbackOptions, Histogram, Observation
 
+from listener.rules.wake import State
 from listener.state import QueueState
-from listener.waking.wake import State
 
 _COUNTERS = {
     "wakeq.items.handled": ("handled", "Items handled"),

@@ -8,14 +8,14 @@ from typing import Any, Unpack
 from pubsub import wire
 from pubsub.client import AsyncClient, BlockingClient, blocking
 from pubsub.dead_letters import DeadLetter, Walk, letters_in, load_blob, read_leniently
-from pubsub.packing import Parcel, fit
+from pubsub.packing import EncodedPack, fit
 from pubsub.queue import Queue
+from pubsub.queue_client import POISON, TIMEOUT, QueueClient, all_of
 from pubsub.settings import Options
-from pubsub.stored_queue import PATIENCE, POISON, StoredQueue, all_of
 from pubsub.stores.base import MAX_MESSAGES_PER_READ, Message
 from pubsub.wire import Pack
+from triggers._runtime.clock import Duration, seconds, wall_time
 from triggers.errors import WakeqError
-from triggers.runtime.clock import Duration, seconds, wall_time
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +55,7 @@ class AsyncAdmin(AsyncClient):
         messages = sum(counts)
         return Depth(messages, round(messages * per_message), dead, len(counts))
 
-    async def shards(self, queue: Queue[Any], *, patience: Duration = PATIENCE) -> int:
+    async def shards(self, queue: Queue[Any], *, patience: Duration = TIMEOUT) -> int:
         """How many shards exist, or 0. Storage has `patience` to give its first answer."""
         stored = self._existing(queue)
         # The search takes a refusal for absence; this raises it.
@@ -104,7 +104,7 @@ class AsyncAdmin(AsyncClient):
 
     async def redrive(self, queue: Queue[Any], ids: Collection[str] | None = None) -> int:
         """Queue dead letters again, with the same ids and fresh attempts. Returns how many."""
-        outbox = self._connection().outbox(queue)
+        outbox = self._connection().sender(queue)
 
         async def requeue(message: Message, pack: Pack, walk: Walk) -> None:
             if pack.death or pack.ids != [message.id]:
@@ -113,7 +113,7 @@ class AsyncAdmin(AsyncClient):
                 fresh = replace(pack, attempts=0, crashes=0, death=None, delay=waited)
                 parcels = fit(fresh, queue.format)
             else:  # Bare or unreadable, and put here by another consumer.
-                parcels = [Parcel(pack, message.text)]
+                parcels = [EncodedPack(pack, message.text)]
             stored, _ = max(await all_of([outbox.put(parcel) for parcel in parcels]))
             await outbox.announcer.covered(stored)
             await walk.remove(message)
@@ -154,15 +154,15 @@ class AsyncAdmin(AsyncClient):
             await stored.delete_blob(name)
         return len(orphans)
 
-    def _existing(self, queue: Queue[Any]) -> StoredQueue:
-        return self._connection().stored(queue, only_existing=True)
+    def _existing(self, queue: Queue[Any]) -> QueueClient:
+        return self._connection().queue_client(queue, only_existing=True)
 
-    async def _sample(self, stored: StoredQueue, counts: list[int], limit: int) -> list[Pack]:
+    async def _sample(self, stored: QueueClient, counts: list[int], limit: int) -> list[Pack]:
         limit = min(limit, MAX_MESSAGES_PER_READ)
         pages = await all_of([stored.peek(shard, limit) for shard, n in enumerate(counts) if n])
         return [read_leniently(message) for page in pages for message in page]
 
-    async def _dead_messages(self, stored: StoredQueue, limit: int | None) -> list[Message]:
+    async def _dead_messages(self, stored: QueueClient, limit: int | None) -> list[Message]:
         messages = await stored.peek(POISON, MAX_MESSAGES_PER_READ)
         if len(messages) < MAX_MESSAGES_PER_READ or (limit is not None and limit <= len(messages)):
             return messages

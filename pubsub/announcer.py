@@ -8,22 +8,22 @@ from typing import Any
 from pubsub.cover import Cover, Instant, Stored
 from pubsub.errors import NotAnnounced
 from pubsub.queue import Queue
+from triggers._runtime.clock import monotonic, wall_time
+from triggers._runtime.tasks import Signal, Tasks
 from triggers.channel import RESEND, Channel
 from triggers.errors import ConfigurationError, Throttled, WakeqError
 from triggers.events import CloudQueueWorkDetectedTriggerEvent
-from triggers.runtime.clock import monotonic, wall_time
-from triggers.runtime.tasks import Signal, Tasks
 
 log = logging.getLogger("wakeq.publisher")
 
-PATIENCE = 5.0
+TIMEOUT = 5.0
 
 
 def _now() -> Instant:
     return Instant(monotonic(), wall_time())
 
 
-class Announcer:
+class TriggerSender:
     """Covers what one publisher stores in one queue with one delay."""
 
     def __init__(
@@ -68,9 +68,9 @@ class Announcer:
         self._start_ringing()
         return stored
 
-    async def covered(self, stored: Stored, patience: float = PATIENCE) -> None:
+    async def covered(self, stored: Stored, timeout: float = TIMEOUT) -> None:
         """Wait until `stored` is covered. Raises `NotAnnounced`, and rings on."""
-        deadline = monotonic() + patience
+        deadline = monotonic() + timeout
         while self._channel and not self.cover.covers(stored):
             left = deadline - monotonic()
             if left <= 0 or self.refused:

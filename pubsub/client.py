@@ -10,7 +10,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from pubsub.connection import Connection
 from pubsub.settings import Options, check_names, read_settings
-from triggers.runtime.loop_thread import block_on, close_unattended, keep_from_children
+from triggers._runtime.loop_thread import block_on, close_unattended, keep_from_children
 
 P = ParamSpec("P")
 R = TypeVar("R")

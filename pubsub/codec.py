@@ -9,8 +9,8 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 
 from pubsub.errors import InvalidItem
-from pubsub.likeness import difference, loss
-from triggers.runtime.text import describe
+from pubsub.roundtrip import difference, loss
+from triggers._runtime.text import describe
 
 T = TypeVar("T")
 

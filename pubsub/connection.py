@@ -4,15 +4,15 @@ import logging
 from collections import Counter
 from typing import Any
 
-from pubsub.announcer import PATIENCE, Announcer
-from pubsub.outbox import Outbox
+from pubsub.announcer import TIMEOUT, TriggerSender
 from pubsub.puts import Puts
 from pubsub.queue import Queue, require_queue
+from pubsub.queue_client import OnMissing, QueueClient
+from pubsub.sender import Sender
 from pubsub.settings import Settings
-from pubsub.stored_queue import OnMissing, StoredQueue
+from triggers._runtime.clock import monotonic
+from triggers._runtime.tasks import Tasks
 from triggers.channel import Channel
-from triggers.runtime.clock import monotonic
-from triggers.runtime.tasks import Tasks
 
 log = logging.getLogger("wakeq.publisher")
 
@@ -23,11 +23,12 @@ class Connection:
         self.requests = requests
         """Storage requests made, by queue."""
         self.store, self.blobs = settings.storage.connect(create=settings.create)
-        self.channel = Channel(settings.bus.connect()) if settings.bus else None
+        self.bus = settings.bus.connect() if settings.bus else None
+        self.channel = Channel(self.bus) if self.bus else None
         self._puts = Puts()
         self._rings = Tasks()
         self._opening = Tasks()
-        self._outboxes: dict[tuple[str, int, str, int], Outbox] = {}
+        self._outboxes: dict[tuple[str, int, str, int], Sender] = {}
         self._tidy_at = 64
 
     def open_early(self) -> None:
@@ -35,21 +36,21 @@ class Connection:
         if self.channel:
             self._opening.spawn(self.channel.open())
 
-    def stored(self, queue: Queue[Any], *, only_existing: bool = False) -> StoredQueue:
+    def queue_client(self, queue: Queue[Any], *, only_existing: bool = False) -> QueueClient:
         """With `only_existing`, a missing queue is not created, and reads as empty."""
         require_queue(queue)
         missing: OnMissing = "create" if self.settings.create else "raise"
         missing = "empty" if only_existing else missing
-        return StoredQueue(queue, self.store, self.blobs, missing, self.requests)
+        return QueueClient(queue, self.store, self.blobs, missing, self.requests)
 
-    def outbox(self, queue: Queue[Any], delay: int = 0) -> Outbox:
+    def sender(self, queue: Queue[Any], delay: int = 0) -> Sender:
         require_queue(queue)
         key = queue.name, queue.shards, queue.format, delay
         if key not in self._outboxes:
             self._tidy()
             account = self.settings.storage.account
-            announcer = Announcer(self.channel, self._rings, account, queue, delay)
-            self._outboxes[key] = Outbox(self.stored(queue), announcer, self._puts, delay)
+            announcer = TriggerSender(self.channel, self._rings, account, queue, delay)
+            self._outboxes[key] = Sender(self.queue_client(queue), announcer, self._puts, delay)
         return self._outboxes[key]
 
     def _tidy(self) -> None:
@@ -65,9 +66,9 @@ class Connection:
 
     async def close(self) -> None:
         await self._opening.cancel()
-        await self._puts.close(PATIENCE)
+        await self._puts.close(TIMEOUT)
         if not any(outbox.announcer.refused for outbox in self._outboxes.values()):
-            await self._rings.join(PATIENCE)
+            await self._rings.join(TIMEOUT)
         if self._rings:
             log.error("Closing with stored items that no trigger announced; run `wakeq notify`")
         await self._rings.cancel()

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from pubsub import wire
 from pubsub.errors import BlobNotFound, LeaseLost, NewerFormat, Unreadable
-from pubsub.stored_queue import PATIENCE, POISON, StoredQueue, all_of
+from pubsub.queue_client import POISON, TIMEOUT, QueueClient, all_of
 from pubsub.stores.base import MAX_MESSAGES_PER_READ, Message
 from pubsub.wire import Death, Pack
 
@@ -45,7 +45,7 @@ def letters_in(queue: str, pack: Pack) -> list[DeadLetter]:
     ]
 
 
-async def load_blob(stored: StoredQueue, pack: Pack) -> None:
+async def load_blob(stored: QueueClient, pack: Pack) -> None:
     if pack.blob:
         with contextlib.suppress(BlobNotFound):
             pack.bodies = [await stored.get_blob(pack.blob)]
@@ -57,7 +57,7 @@ class Walk:
     Azure shows only the first 32 messages to a peek, so seeing more means leasing them.
     """
 
-    def __init__(self, stored: StoredQueue) -> None:
+    def __init__(self, stored: QueueClient) -> None:
         self._stored = stored
         self._receipts: dict[str, str] = {}
 
@@ -66,7 +66,7 @@ class Walk:
         left = await self._stored.count(POISON)
         while left > 0:
             limit = min(left, MAX_MESSAGES_PER_READ)
-            page = await self._stored.lease(POISON, limit, _WALK_LEASE, PATIENCE)
+            page = await self._stored.lease(POISON, limit, _WALK_LEASE, TIMEOUT)
             if not page:
                 return
             unseen = [message for message in page if message.id not in self._receipts]

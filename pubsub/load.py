@@ -10,8 +10,8 @@ from typing import Generic, TypeVar
 
 from pubsub.cover import Stored
 from pubsub.errors import PublishError
-from pubsub.outbox import Outbox
-from pubsub.packing import Packer, Parcel
+from pubsub.packing import EncodedPack, Packer
+from pubsub.sender import Sender
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ _MOST_BYTES = 4 * 1024 * 1024
 
 
 class Load(Generic[T]):
-    def __init__(self, outbox: Outbox, packer: Packer[T]) -> None:
+    def __init__(self, outbox: Sender, packer: Packer[T]) -> None:
         self.outbox, self.packer = outbox, packer
         self._puts: deque[tuple[asyncio.Future[tuple[Stored, str]], int, int]] = deque()
         self._bytes = 0
@@ -34,7 +34,7 @@ class Load(Generic[T]):
         """Set from any thread, when the caller has gone: its part-filled pack is not stored."""
         self._linger()
 
-    async def add(self, parcels: list[Parcel]) -> None:
+    async def add(self, parcels: list[EncodedPack]) -> None:
         """Start to store these, waiting while too much is under way."""
         self._timer.cancel()
         for parcel in parcels:
@@ -72,7 +72,7 @@ class Load(Generic[T]):
         else:
             self._linger()
 
-    def _start(self, parcel: Parcel) -> None:
+    def _start(self, parcel: EncodedPack) -> None:
         size = sum(map(len, parcel.pack.bodies))
         self._puts.append((self.outbox.put(parcel), len(parcel.pack), size))
         self._bytes += size

@@ -11,7 +11,7 @@ from pubsub.errors import InvalidItem
 from pubsub.queue import Queue
 from pubsub.stores.base import MAX_MESSAGE_BYTES
 from pubsub.wire import MAX_ID_LENGTH, MAX_PACK_ITEMS, MAX_UNPACKED_BYTES, ROOM_FOR_NOTES, Pack
-from triggers.runtime.text import describe
+from triggers._runtime.text import describe
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ _LONGEST_TEXT = MAX_MESSAGE_BYTES - ROOM_FOR_NOTES
 _FULLEST = MAX_UNPACKED_BYTES * 3 // 4
 
 
-class Parcel(NamedTuple):
+class EncodedPack(NamedTuple):
     """A pack that is ready to store. With no text, its one item must go to a blob first."""
 
     pack: Pack
@@ -45,16 +45,16 @@ def own_id(queue: Queue[T], item: T) -> str | None:
     return text
 
 
-def fit(pack: Pack, format: str = "wakeq") -> list[Parcel]:
+def fit(pack: Pack, format: str = "wakeq") -> list[EncodedPack]:
     """Divide a pack until each part fits a message."""
     if format != "wakeq" and not pack.blob:
         singles = pack.pieces(range(len(pack)), 1)
-        return [Parcel(one, wire.encode_bare(one.bodies[0], format)) for one in singles]
+        return [EncodedPack(one, wire.encode_bare(one.bodies[0], format)) for one in singles]
     text = wire.encode(pack)
     if text and len(text) <= _LONGEST_TEXT:
-        return [Parcel(pack, text)]
+        return [EncodedPack(pack, text)]
     if len(pack) == 1:
-        return [Parcel(pack, None)]
+        return [EncodedPack(pack, None)]
     parts = math.ceil(len(text) * 1.03 / _LONGEST_TEXT) if text else 2
     pieces = pack.pieces(range(len(pack)), min(MAX_PACK_ITEMS, math.ceil(len(pack) / parts)))
     return [parcel for piece in pieces for parcel in fit(piece)]
@@ -87,7 +87,7 @@ class Packer(Generic[T]):
         self._count = 0
         self._lock = threading.Lock()
 
-    def add(self, item: T) -> list[Parcel]:
+    def add(self, item: T) -> list[EncodedPack]:
         """Take an item, and give the parcels that it completes. A refused item changes nothing."""
         body = self._encode(item)
         if self._queue.id is not None:
@@ -99,7 +99,7 @@ class Packer(Generic[T]):
             return self.flush()
         return []
 
-    def flush(self) -> list[Parcel]:
+    def flush(self) -> list[EncodedPack]:
         with self._lock:
             return self._seal()
 
@@ -107,7 +107,7 @@ class Packer(Generic[T]):
         """From now on, each item completes a parcel."""
         self._most_items = 1
 
-    def _seal(self) -> list[Parcel]:
+    def _seal(self) -> list[EncodedPack]:
         if not (bodies := self._bodies.copy()):
             return []
         ids, size = self._own_ids[: len(bodies)], sum(map(len, bodies))

@@ -9,22 +9,22 @@ from typing import Any, Literal, TypeVar, Unpack
 from pydantic import BaseModel
 
 from pubsub import tracing
-from pubsub.announcer import PATIENCE
+from pubsub.announcer import TIMEOUT
 from pubsub.client import AsyncClient, BlockingClient, blocking
 from pubsub.connection import Connection
 from pubsub.cover import Stored
 from pubsub.errors import InvalidItem, NotAnnounced, PublishError
 from pubsub.load import Load
-from pubsub.outbox import Outbox
 from pubsub.packing import Packer, fit, new_id, own_id
 from pubsub.queue import Queue, require_queue
+from pubsub.sender import Sender
 from pubsub.settings import Options
 from pubsub.stores.base import MAX_VISIBILITY
 from pubsub.wire import Pack
+from triggers._runtime.clock import Duration, seconds, wall_clock, wall_time
+from triggers._runtime.text import describe
 from triggers.errors import ConfigurationError, Unavailable, WakeqError
 from triggers.events import MAX_COVER
-from triggers.runtime.clock import Duration, seconds, wall_clock, wall_time
-from triggers.runtime.text import describe
 
 log = logging.getLogger("wakeq.publisher")
 
@@ -127,17 +127,17 @@ class AsyncPublisher(AsyncClient):
         connection.open_early()
         return connection
 
-    def _outbox(self, queue: Queue[Any], delay: Duration) -> Outbox:
+    def _outbox(self, queue: Queue[Any], delay: Duration) -> Sender:
         wait = seconds(delay, "delay")
         if wait > MAX_VISIBILITY:
             raise ValueError(f"delay may be at most 7 days, not {wait:,.0f} seconds")
-        return self._connection().outbox(queue, math.ceil(wait))
+        return self._connection().sender(queue, math.ceil(wait))
 
-    async def _cover(self, outbox: Outbox, stored: Stored, items: int) -> None:
+    async def _cover(self, outbox: Sender, stored: Stored, items: int) -> None:
         # With "log", only the first publishes of an outage wait to find out.
         hopeless = self._on_unannounced == "log" and outbox.announcer.in_outage
         try:
-            await outbox.announcer.covered(stored, 0 if hopeless else PATIENCE)
+            await outbox.announcer.covered(stored, 0 if hopeless else TIMEOUT)
         except NotAnnounced as error:
             error.stored = items
             if self._on_unannounced == "raise":

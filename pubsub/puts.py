@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from pubsub.errors import PublishError
-from triggers.runtime.tasks import Tasks
+from triggers._runtime.tasks import Tasks
 
 R = TypeVar("R")
 
@@ -30,9 +30,9 @@ class Puts:
         self.tasks.spawn(resolve([outcome], put))
         return outcome
 
-    async def close(self, patience: float) -> None:
+    async def close(self, timeout: float) -> None:
         self._closed = True
-        await self.tasks.join(patience)
+        await self.tasks.join(timeout)
         await self.tasks.cancel()
         unanswered = PublishError(
             "The publisher was closed before storage answered; what was published may still run"

@@ -7,9 +7,9 @@ from typing import TypedDict, Unpack
 from pubsub.stores.azure import AzureStorage
 from pubsub.stores.base import Storage
 from pubsub.stores.embedded import FolderStorage
+from triggers._runtime.credentials import default_credential
 from triggers.bus import BusAddress
 from triggers.errors import ConfigurationError
-from triggers.runtime.credentials import default_credential
 from triggers.settings import BusSetting, as_folder, choose_bus, setting
 
 _STORAGE_CHOICES = (

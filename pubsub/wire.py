@@ -16,7 +16,7 @@ from pydantic_core import from_json
 from pubsub.errors import InvalidItem, NewerFormat, Unreadable
 from pubsub.stores.base import MAX_MESSAGE_BYTES, Message
 from pubsub.stores.rules import BLOB_NAME
-from triggers.runtime.text import describe
+from triggers._runtime.text import describe
 
 VERSION = 1
 MAX_PACK_ITEMS = 1000

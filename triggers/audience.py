@@ -9,10 +9,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from triggers._runtime.pool import ThreadPool
+from triggers._runtime.tasks import TakesTasks, Tasks
 from triggers.events import CloudQueueWorkDetectedTriggerEvent, LinkDown, LinkUp, type_subject
 from triggers.observers import Feed, Observer, Subscription
-from triggers.runtime.pool import ThreadPool
-from triggers.runtime.tasks import TakesTasks, Tasks
 
 log = logging.getLogger("wakeq.bus")
 
@@ -41,7 +41,7 @@ class _Inbox:
     overflowing: bool = False
 
 
-class Audience:
+class ObserverSet:
     """The observers of one process's subscription. Each gets its events one at a time, in order."""
 
     def __init__(self) -> None:

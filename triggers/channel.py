@@ -7,7 +7,12 @@ from collections.abc import Callable, Collection, Container
 
 from pydantic import BaseModel
 
-from triggers.audience import Audience
+from triggers._runtime.backoff import Backoff
+from triggers._runtime.clock import monotonic, wall_time
+from triggers._runtime.loop_thread import call_on
+from triggers._runtime.tasks import Signal
+from triggers._runtime.text import describe, printable
+from triggers.audience import ObserverSet
 from triggers.bus import TRIGGER_LIFE, Bus
 from triggers.errors import Unavailable, WakeqError
 from triggers.events import (
@@ -19,11 +24,6 @@ from triggers.events import (
     subject_of,
     unseal,
 )
-from triggers.runtime.backoff import Backoff
-from triggers.runtime.clock import monotonic, wall_time
-from triggers.runtime.loop_thread import call_on
-from triggers.runtime.tasks import Signal
-from triggers.runtime.text import describe, printable
 
 log = logging.getLogger("wakeq.bus")
 
@@ -65,7 +65,7 @@ class Reception:
     def __init__(
         self,
         bus: Bus,
-        audience: Audience,
+        audience: ObserverSet,
         queue_subjects: Callable[[], Collection[str]] = tuple,
         sink: Callable[[BaseModel], None] = lambda event: None,
     ) -> None:

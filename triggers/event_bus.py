@@ -10,16 +10,16 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from triggers.audience import Audience, checked_types, subjects_of
+from triggers._runtime.loop_thread import block_on, close_unattended, keep_from_children
+from triggers._runtime.tasks import Signal, TakesTasks, Tasks
+from triggers.audience import ObserverSet, checked_types, subjects_of
 from triggers.bus import Bus
 from triggers.channel import Channel, Reception
 from triggers.errors import ConfigurationError, Unavailable
 from triggers.observers import Observer, Subscription
-from triggers.runtime.loop_thread import block_on, close_unattended, keep_from_children
-from triggers.runtime.tasks import Signal, TakesTasks, Tasks
 from triggers.settings import BusSetting, choose_bus
 
-_SUBSCRIBE_PATIENCE = 30
+_SUBSCRIBE_TIMEOUT = 30
 _CLOSED = "this event bus is closed"
 
 _observed_buses: set["EventBus"] = set()  # Observers go on when their bus's variable has gone.
@@ -29,7 +29,7 @@ class _Hearing:
     """One subscription to the bus, and the observers that it serves."""
 
     def __init__(self, bus: Bus, observed: Container[str]) -> None:
-        self.audience = Audience()
+        self.audience = ObserverSet()
         self.subjects: frozenset[str] | None = frozenset()
         self.failure: BaseException | None = None
         self._heard = Signal()
@@ -47,11 +47,11 @@ class _Hearing:
 
     async def until_live(self) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_SUBSCRIBE_PATIENCE):
+            async with asyncio.timeout(_SUBSCRIBE_TIMEOUT):
                 while not self._reception.is_current() and not self.failure:
                     await self._heard.wait()
         if not self._reception.is_current():
-            raise self.failure or Unavailable(f"The bus did not answer in {_SUBSCRIBE_PATIENCE} s")
+            raise self.failure or Unavailable(f"The bus did not answer in {_SUBSCRIBE_TIMEOUT} s")
 
     def _fail(self, error: BaseException) -> None:
         self.failure = error

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
+from triggers._runtime.tasks import Signal
 from triggers.bus import Receiver
 from triggers.errors import Unavailable, WakeqError
 from triggers.local_frames import frame, take_body
 from triggers.local_registry import Registration, Registry
-from triggers.runtime.tasks import Signal
 
 # One rule covers every failure. A sender that cannot hand a message to a subscriber's socket
 # removes that subscriber's registration. A dead subscriber is thereby cleared away; a live one
@@ -25,7 +25,7 @@ CHECK_INTERVAL = 2.0
 
 _HOST = "127.0.0.1"
 # Half a second for a stuck socket, in slices, so that a stall of our own loop uses up only one.
-_PATIENCE = (0.1,) * 5
+_TIMEOUT = (0.1,) * 5
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ async def _finish(peers: list[_Peer]) -> None:
         return
     writes = [asyncio.create_task(peer.finish()) for peer in peers]
     try:
-        for patience in _PATIENCE:
+        for patience in _TIMEOUT:
             await asyncio.wait(writes, timeout=patience)
     finally:
         for write in writes:

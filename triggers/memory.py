@@ -5,8 +5,8 @@ import functools
 from collections.abc import Collection
 from typing import NamedTuple, Self
 
+from triggers._runtime.loop_thread import call_on
 from triggers.bus import Receiver
-from triggers.runtime.loop_thread import call_on
 
 
 class _Subscriber(NamedTuple):

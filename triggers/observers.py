@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Protocol, Self, TypeVar
 
-from triggers.runtime.pool import ThreadPool
-from triggers.runtime.tasks import TakesTasks, invoke, invoke_on, is_async
+from triggers._runtime.pool import ThreadPool
+from triggers._runtime.tasks import TakesTasks, invoke, invoke_on, is_async
 
 log = logging.getLogger("wakeq.observers")
 

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
+from triggers._runtime.credentials import default_credential
 from triggers.bus import BusAddress
 from triggers.errors import ConfigurationError
 from triggers.local import LocalBusAddress
-from triggers.runtime.credentials import default_credential
 from triggers.servicebus import ServiceBusAddress
 
 BusSetting = str | os.PathLike[str] | BusAddress

@@ -7,7 +7,7 @@ from listener.fibers.fiber import Fiber, Timer
 from listener.fibers.loop import LoopFiber
 from listener.fibers.stub import StubFiber
 from listener.fibers.threads import PoolFiber, ThreadFiber
-from triggers.runtime.pool import ThreadPool
+from triggers._runtime.pool import ThreadPool
 
 __all__ = [
     "Action",

@@ -8,8 +8,8 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from triggers.runtime.clock import Duration, seconds
-from triggers.runtime.pool import report_uncaught
+from triggers._runtime.clock import Duration, seconds
+from triggers._runtime.pool import report_uncaught
 
 SECOND = 1_000_000_000
 

@@ -13,7 +13,7 @@ from listener.fibers.actions import Action, as_action, run_action
 from listener.fibers.clocks import Clock, nanoseconds, shared_clock
 from listener.fibers.errors import FiberClosed, FiberFull
 from listener.fibers.executors import FAIL_SAFE, Executor
-from triggers.runtime.clock import Duration, seconds
+from triggers._runtime.clock import Duration, seconds
 
 Task = Callable[..., object]
 Dispatcher = Callable[[Callable[[], None]], object]
@@ -125,10 +125,10 @@ class Fiber:
 
         Returns whether it all has. With no timeout, it does not wait where that could deadlock.
         """
-        patience = None if timeout is None else seconds(timeout, "timeout")
+        timeout = None if timeout is None else seconds(timeout, "timeout")
         drained = self._begin_closing()
         try:
-            return drained.result(0 if patience is None and not self._may_block() else patience)
+            return drained.result(0 if timeout is None and not self._may_block() else timeout)
         except TimeoutError:
             return False
 

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from listener.fibers.errors import FiberClosed
 from listener.fibers.executors import Executor, log
 from listener.fibers.fiber import Dispatcher, Fiber
-from triggers.runtime.loop_thread import running_loop
+from triggers._runtime.loop_thread import running_loop
 
 _running_batches: set[asyncio.Task[None]] = set()  # A loop holds its tasks only weakly.
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from listener.fibers.clocks import SECOND, Clock, ManualClock, nanoseconds
 from listener.fibers.executors import Executor
 from listener.fibers.fiber import Fiber
-from triggers.runtime.clock import Duration
+from triggers._runtime.clock import Duration
 
 
 class StubFiber(Fiber):

@@ -9,7 +9,7 @@ from queue import SimpleQueue
 
 from listener.fibers.executors import Executor
 from listener.fibers.fiber import Fiber
-from triggers.runtime.pool import ThreadPool, report_uncaught
+from triggers._runtime.pool import ThreadPool, report_uncaught
 
 
 @functools.cache

@@ -1,16 +1,16 @@
-"""Slots for `on_batch`: each runs a list of items, and narrows a failure down."""
+"""Runner for `on_batch`: each runs a list of items, and narrows a failure down."""
 
 import asyncio
 from collections.abc import Callable
 
+from listener.handler import Batching
 from listener.handling.consumers import Consumers, Job
-from listener.handling.handler import Batching
-from listener.handling.slots import Slots
-from listener.holding.fate import Excused
 from listener.host import Host
+from listener.rules.outcome import Excused
+from listener.runner import Runner
 
 
-class BatchSlots(Slots):
+class BatchSlots(Runner):
     def __init__(
         self,
         consumers: Consumers,

@@ -12,23 +12,23 @@ from datetime import UTC, datetime
 from typing import Any
 
 from listener.delivery import Delivery, Reject, Retry
-from listener.handling.handler import Handler
+from listener.handler import Handler
 from listener.handling.output import Output
-from listener.holding.fate import Excused, Failure, GiveBack, Setback
-from listener.holding.held import Emitted, Held
+from listener.holding.held import Emitted, LeasedMessage
 from listener.host import Host
+from listener.rules.outcome import Excused, Failure, Outcome, Release
 from pubsub import tracing
 from pubsub.packing import own_id
 from pubsub.queue import Queue
 from pubsub.wire import MAX_PACK_ITEMS
+from triggers._runtime.loop_thread import block_on
+from triggers._runtime.tasks import guarded
+from triggers._runtime.text import describe
 from triggers.observers import Feed
-from triggers.runtime.loop_thread import block_on
-from triggers.runtime.tasks import guarded
-from triggers.runtime.text import describe
 
 log = logging.getLogger("wakeq.listener")
 
-Job = tuple[Held, int, tuple[Any, Hashable] | None]
+Job = tuple[LeasedMessage, int, tuple[Any, Hashable] | None]
 """A message, an index into its pack, and the item with its key if that has been needed already."""
 
 _UNTRACED = contextlib.nullcontext()
@@ -109,10 +109,10 @@ class Consumers:
             for item in items if self.feeds else ():
                 await self._observe(item)
 
-    def setback_for(self, job: Job, error: BaseException) -> Setback:
+    def setback_for(self, job: Job, error: BaseException) -> Outcome:
         """Any thread may ask."""
         if isinstance(error, Excused):
-            return GiveBack(MAX_PACK_ITEMS)
+            return Release(MAX_PACK_ITEMS)
         if isinstance(error, Invalid):
             return Failure(str(error), final=True, ran=False)
         if isinstance(error, Retry):

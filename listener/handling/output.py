@@ -7,17 +7,17 @@ import math
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 from typing import Any
 
-from listener.holding.fate import Excused
 from listener.holding.held import Emitted
 from listener.host import Host
+from listener.rules.outcome import Excused
 from pubsub import tracing, wire
 from pubsub.errors import InvalidItem, NotAnnounced
 from pubsub.packing import own_id
 from pubsub.queue import Queue
 from pubsub.wire import Pack
+from triggers._runtime.clock import wall_time
+from triggers._runtime.loop_thread import block_on
 from triggers.errors import ConfigurationError, Unavailable
-from triggers.runtime.clock import wall_time
-from triggers.runtime.loop_thread import block_on
 
 log = logging.getLogger("wakeq.listener")
 
@@ -65,7 +65,7 @@ class Output:
     async def publish(self, emitted: list[Emitted]) -> None:
         """Store these and wait, through any outage of the bus, until they are covered."""
         ids, bodies, traces = map(list, zip(*emitted, strict=True))
-        outbox = self._host.connection.outbox(self._queue)
+        outbox = self._host.connection.sender(self._queue)
         stored = await outbox.store(Pack(ids, wall_time(), bodies, traces if any(traces) else None))
         await outbox.announcer.covered(stored, math.inf)
 

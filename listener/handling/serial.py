@@ -1,4 +1,4 @@
-"""Slots for `serial_by`: items that share a key wait on that key's fiber."""
+"""Runner for `serial_by`: items that share a key wait on that key's fiber."""
 
 import operator
 import time
@@ -8,14 +8,14 @@ from typing import Any
 
 from listener.fibers import LoopFiber
 from listener.handling.consumers import Consumers, Job, Overran
-from listener.handling.slots import Slots
 from listener.holding.held import Emitted
 from listener.host import Host
+from listener.runner import Runner
 
 _LOCK_RETRY = 0.001
 
 
-class SerialSlots(Slots):
+class SerialSlots(Runner):
     """One item at a time owns a key, so a hot key takes one slot.
 
     A key is in `_lanes` only while it is owned. Items that find it so become tasks of its fiber,
@@ -98,7 +98,7 @@ class SerialSlots(Slots):
 
     def _finish(self, job: Job, outputs: list[Emitted] | None) -> None:
         self._release(job)
-        Slots._finish(self, job, outputs)
+        Runner._finish(self, job, outputs)
 
     def _release_late(self, job: Job) -> None:
         self._release(job)

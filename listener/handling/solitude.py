@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Protocol
 
-from triggers.runtime.tasks import Signal
+from triggers._runtime.tasks import Signal
 
 
 class Pausable(Protocol):
@@ -16,7 +16,7 @@ class Pausable(Protocol):
     def resume(self) -> None: ...
 
 
-class Solitude:
+class CrashIsolation:
     def __init__(self) -> None:
         self._members: list[Pausable] = []
         self._turn = asyncio.Lock()

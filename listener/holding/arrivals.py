@@ -5,22 +5,22 @@ import contextlib
 import logging
 import math
 
-from listener.handling.slots import Slots
-from listener.holding.fate import (
+from listener.holding.held import LeasedMessage
+from listener.holding.leases import Leases
+from listener.host import Host
+from listener.rules.outcome import (
     WIDEST_SPLIT,
     Failure,
-    GiveBack,
+    Release,
     Verdict,
     triage,
     triage_unwritable,
 )
-from listener.holding.flow import MAX_HELD_BYTES
-from listener.holding.held import Held
-from listener.holding.leases import Leases
-from listener.host import Host
+from listener.rules.prefetch import MAX_HELD_BYTES
+from listener.runner import Runner
 from pubsub.dead_letters import load_blob
-from pubsub.stored_queue import StoredQueue
-from triggers.runtime.tasks import Signal, Tasks
+from pubsub.queue_client import QueueClient
+from triggers._runtime.tasks import Signal, Tasks
 
 log = logging.getLogger("wakeq.listener")
 
@@ -31,10 +31,10 @@ _NO_BLOB = "its blob is gone; a duplicate of this message may already have been 
 class Arrivals:
     def __init__(
         self,
-        stored: StoredQueue,
+        stored: QueueClient,
         leases: Leases,
-        slots: Slots,
-        solo_slots: Slots,
+        slots: Runner,
+        solo_slots: Runner,
         max_attempts: int,
         host: Host,
     ) -> None:
@@ -42,8 +42,8 @@ class Arrivals:
         self._slots, self._solo_slots, self._max_attempts = slots, solo_slots, max_attempts
         self._tasks = Tasks(host.fail)
         self._in_order = asyncio.Lock() if slots.keeps_order else contextlib.nullcontext()
-        self._unready: dict[Held, None] = {}
-        self._loaded: dict[Held, int] = {}
+        self._unready: dict[LeasedMessage, None] = {}
+        self._loaded: dict[LeasedMessage, int] = {}
         self._some_closed = Signal()
         self._stopped = False
         self.waiting = 0
@@ -51,16 +51,16 @@ class Arrivals:
         self.wary = False
         """The latest message was a bare suspect, whose crash would cost all others held a try."""
 
-    def admit(self, held: Held) -> None:
+    def admit(self, held: LeasedMessage) -> None:
         judge = triage if held.writable else triage_unwritable
         verdict = judge(held.pack, held.reads, self._max_attempts)
         self.wary = not held.writable and verdict is not Verdict.RUN
         if verdict is Verdict.DEAD:
             held.set_back(Failure(_CRASHED, final=True, ran=False))
         elif verdict is Verdict.SPLIT:
-            held.set_back(GiveBack(math.ceil(held.size / WIDEST_SPLIT)))
+            held.set_back(Release(math.ceil(held.size / WIDEST_SPLIT)))
         elif self._stopped:
-            held.set_back(GiveBack(held.size))
+            held.set_back(Release(held.size))
         elif verdict is not Verdict.RUN or held.pack.blob or self._must_queue():
             self._unready[held] = None
             self.waiting += held.size
@@ -69,7 +69,7 @@ class Arrivals:
         else:
             self._slots.add(held)
 
-    def closed(self, held: Held) -> None:
+    def closed(self, held: LeasedMessage) -> None:
         self._loaded.pop(held, None)
         self._some_closed.notify()
 
@@ -78,13 +78,13 @@ class Arrivals:
         self._stopped = True
         unready, self._unready = self._unready, {}
         for held in unready:
-            held.set_back(GiveBack(held.size))
+            held.set_back(Release(held.size))
         await self._tasks.cancel()
 
     def _must_queue(self) -> bool:
         return self._slots.keeps_order and bool(self._unready)
 
-    async def _prepare(self, held: Held, verdict: Verdict) -> None:
+    async def _prepare(self, held: LeasedMessage, verdict: Verdict) -> None:
         async with self._in_order:
             if verdict is Verdict.NOTE_AND_RUN:
                 await self._leases.write_notes(held)
@@ -92,7 +92,7 @@ class Arrivals:
                 await self._some_closed.wait()
             await self._hand_over(held, self._slots)
 
-    async def _run_alone(self, held: Held) -> None:
+    async def _run_alone(self, held: LeasedMessage) -> None:
         name = self._stored.queue.name
         log.warning("Message %s of queue %r may have caused a crash; it runs alone", held.id, name)
         async with self._host.solitude.alone():
@@ -106,7 +106,7 @@ class Arrivals:
             while self._solo_slots.active:
                 await self._host.solitude.slot_freed.wait()
 
-    async def _hand_over(self, held: Held, slots: Slots) -> None:
+    async def _hand_over(self, held: LeasedMessage, slots: Runner) -> None:
         if held.pack.blob and not held.closed:
             self._loaded[held] = held.bytes
             await self._leases.guard(held, lambda: load_blob(self._stored, held.pack))

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from listener.holding.fate import Setback
+from listener.rules.outcome import Outcome
 from pubsub.stores.base import Message
 from pubsub.wire import Pack
 
@@ -17,14 +17,18 @@ class Emitted(NamedTuple):
     trace: str | None
 
 
-class Held:
+class LeasedMessage:
     """Any thread may finish an item; all else belongs to the event loop.
 
     An item's setback and outputs are recorded before it joins `finished`, and each item joins once.
     """
 
     def __init__(
-        self, shard: int, message: Message, pack: Pack, on_complete: Callable[["Held"], None]
+        self,
+        shard: int,
+        message: Message,
+        pack: Pack,
+        on_complete: Callable[["LeasedMessage"], None],
     ) -> None:
         self.shard, self.pack, self.size = shard, pack, len(pack)
         self.id, self.receipt, self.reads = message.id, message.receipt, message.reads
@@ -32,7 +36,7 @@ class Held:
         self.writable = True
         """False if it must stay as it is, for consumers that are not wakeq."""
         self.finished: list[int] = []
-        self.setbacks: dict[int, Setback] = {}
+        self.setbacks: dict[int, Outcome] = {}
         self.outputs: dict[int, list[Emitted]] = {}
         self._on_complete = on_complete
         self.saved = 0
@@ -52,7 +56,7 @@ class Held:
         if len(self.finished) == self.size:
             self._on_complete(self)
 
-    def set_back(self, setback: Setback, indexes: Iterable[int] | None = None) -> None:
+    def set_back(self, setback: Outcome, indexes: Iterable[int] | None = None) -> None:
         """Finish these items, or all, without success."""
         for index in range(self.size) if indexes is None else indexes:
             self.setbacks[index] = setback

@@ -7,20 +7,20 @@ from dataclasses import replace
 from typing import Protocol
 
 from listener.handling.output import Output
-from listener.holding.fate import Failure, GiveBack, Piece, Setback, divide
-from listener.holding.held import Held
+from listener.holding.held import LeasedMessage
 from listener.host import Host
-from listener.options import Handling
+from listener.options import HandlerOptions
+from listener.rules.outcome import Failure, Outcome, Piece, Release, divide
 from listener.state import Tally
 from pubsub import wire
 from pubsub.dead_letters import DeadLetter, letters_in
 from pubsub.errors import LeaseLost, StorageFull
-from pubsub.stored_queue import POISON, StoredQueue, all_of
+from pubsub.queue_client import POISON, QueueClient, all_of
 from pubsub.wire import MAX_PACK_ITEMS, Pack
+from triggers._runtime.backoff import Backoff
+from triggers._runtime.clock import monotonic, wall_time
+from triggers._runtime.tasks import Tasks, invoke
 from triggers.errors import Unavailable
-from triggers.runtime.backoff import Backoff
-from triggers.runtime.clock import monotonic, wall_time
-from triggers.runtime.tasks import Tasks, invoke
 
 log = logging.getLogger("wakeq.listener")
 
@@ -29,20 +29,20 @@ _SAVE_PROGRESS_EVERY = 2.0
 _PIECES_AT_ONCE = 32
 _HOOK_CALLS = 4
 _HOOK_RETRY = Backoff(0.5, 2)
-_HOOK_PATIENCE = 60.0
+_HOOK_TIMEOUT = 60.0
 
 
 class LeaseEvents(Protocol):
     def requeued(self, shard: int, piece: Piece) -> None: ...
 
-    def closed(self, held: Held) -> None: ...
+    def closed(self, held: LeasedMessage) -> None: ...
 
 
 class Leases:
     def __init__(
         self,
-        stored: StoredQueue,
-        handling: Handling,
+        stored: QueueClient,
+        handling: HandlerOptions,
         output: Output | None,
         host: Host,
         events: LeaseEvents,
@@ -50,11 +50,11 @@ class Leases:
         self._stored, self._handling, self._output = stored, handling, output
         self._host, self._events, self._name = host, events, stored.queue.name
         self._tasks = Tasks(host.fail)
-        self.held: dict[Held, None] = {}
+        self.held: dict[LeasedMessage, None] = {}
         self.bytes = self.settling = 0
         self.tally = Tally()
 
-    def hold(self, held: Held, asked_at: float) -> None:
+    def hold(self, held: LeasedMessage, asked_at: float) -> None:
         self.held[held] = None
         self.bytes += held.bytes
         held.saved_at = asked_at
@@ -70,19 +70,19 @@ class Leases:
             if overdue and len(held.finished) > held.saved:
                 self.save(held)
 
-    def save(self, held: Held) -> None:
+    def save(self, held: LeasedMessage) -> None:
         """Store what has happened so far; if that is all, settle the message."""
         if not (held.saving or held.closed):
             held.saving = True
             self.settling += 1
             self._tasks.spawn(self._save(held))
 
-    async def write_notes(self, held: Held) -> None:
+    async def write_notes(self, held: LeasedMessage) -> None:
         """Put its counters in the message, so that a crash from now on is counted rightly."""
         if held.writable and (text := wire.encode_if_it_fits(held.pack)):
             await self.guard(held, lambda: self._update(held, text))
 
-    async def guard(self, held: Held, work: Callable[[], Awaitable[None]]) -> None:
+    async def guard(self, held: LeasedMessage, work: Callable[[], Awaitable[None]]) -> None:
         """Let go of the message if the work fails. It comes back when its lease runs out."""
         try:
             await work()
@@ -98,15 +98,15 @@ class Leases:
             self._close(held)
             raise
 
-    async def close(self, patience: float) -> None:
+    async def close(self, timeout: float) -> None:
         """Save what has finished, and release the rest."""
         for held in self.held:
             held.cut_short = True
             self.save(held)
-        await self._tasks.join(patience)
+        await self._tasks.join(timeout)
         await self._tasks.cancel()
 
-    async def _renew(self, held: Held) -> None:
+    async def _renew(self, held: LeasedMessage) -> None:
         async def try_to_renew() -> None:
             try:
                 await self._update(held, None)
@@ -116,7 +116,7 @@ class Leases:
         await self.guard(held, try_to_renew)
         held.renewing = False
 
-    async def _update(self, held: Held, text: str | None) -> None:
+    async def _update(self, held: LeasedMessage, text: str | None) -> None:
         async with held.request:
             if not held.closed:
                 began, lease = monotonic(), self._handling.lease
@@ -125,7 +125,7 @@ class Leases:
                 )
                 held.renew_at = began + _RENEW_AFTER * lease
 
-    async def _save(self, held: Held) -> None:
+    async def _save(self, held: LeasedMessage) -> None:
         try:
             await self.guard(held, lambda: self._checkpoint(held))
         except asyncio.CancelledError:
@@ -138,14 +138,14 @@ class Leases:
         if held.complete:
             self.save(held)
 
-    async def _checkpoint(self, held: Held) -> None:
+    async def _checkpoint(self, held: LeasedMessage) -> None:
         finished = held.finished[:]
         last = held.cut_short or len(finished) == held.size
         news, setbacks = finished[held.saved :], _take_setbacks(held, finished)
         self._count(len(news), setbacks)
         unfinished = _missing(held, finished)
         if last:
-            setbacks.update(dict.fromkeys(unfinished, GiveBack(MAX_PACK_ITEMS)))
+            setbacks.update(dict.fromkeys(unfinished, Release(MAX_PACK_ITEMS)))
         if self._output and (emitted := [e for i in news for e in held.outputs.pop(i, ())]):
             await self._output.publish(emitted)
         pieces = divide(held.pack, setbacks, self._handling, wall_time()) if setbacks else []
@@ -161,11 +161,11 @@ class Leases:
             )
             await self._update(held, wire.encode_if_it_fits(rest))
 
-    def _count(self, finished: int, setbacks: dict[int, Setback]) -> None:
+    def _count(self, finished: int, setbacks: dict[int, Outcome]) -> None:
         self.tally.handled += finished - len(setbacks)
         self.tally.failed += sum(isinstance(s, Failure) and s.ran for s in setbacks.values())
 
-    async def _store(self, held: Held, piece: Piece) -> None:
+    async def _store(self, held: LeasedMessage, piece: Piece) -> None:
         if held.closed:
             return
         if piece.pack.death:
@@ -186,7 +186,7 @@ class Leases:
     async def _tell(self, hook: Callable[[DeadLetter], object], letter: DeadLetter) -> None:
         for call in range(1, _HOOK_CALLS + 1):
             try:
-                async with asyncio.timeout(_HOOK_PATIENCE):
+                async with asyncio.timeout(_HOOK_TIMEOUT):
                     await invoke(self._host.pool, hook, letter)
                 return
             except Exception as error:
@@ -197,7 +197,7 @@ class Leases:
                     self._host.on_handler_error(error)
 
     async def _settle(
-        self, held: Held, kept: tuple[Piece, str | None] | None, *, succeeded: bool
+        self, held: LeasedMessage, kept: tuple[Piece, str | None] | None, *, succeeded: bool
     ) -> None:
         async with held.request:
             if held.closed:
@@ -215,7 +215,7 @@ class Leases:
             except Unavailable as error:
                 log.warning("Blob %r is left as an orphan: %s", held.pack.blob, error)
 
-    async def _delete(self, held: Held) -> bool:
+    async def _delete(self, held: LeasedMessage) -> bool:
         """False if it is gone, but not surely enough to delete its blob."""
         doubts: list[None] = []
         try:
@@ -229,7 +229,7 @@ class Leases:
             raise
         return True
 
-    def _close(self, held: Held) -> None:
+    def _close(self, held: LeasedMessage) -> None:
         if not held.closed:
             held.closed = True
             del self.held[held]
@@ -237,19 +237,19 @@ class Leases:
             self._events.closed(held)
 
 
-def _take_setbacks(held: Held, finished: list[int]) -> dict[int, Setback]:
+def _take_setbacks(held: LeasedMessage, finished: list[int]) -> dict[int, Outcome]:
     if not held.setbacks:
         return {}
     return {i: held.setbacks.pop(i) for i in finished[held.saved :] if i in held.setbacks}
 
 
-def _missing(held: Held, finished: list[int]) -> list[int]:
+def _missing(held: LeasedMessage, finished: list[int]) -> list[int]:
     if len(finished) == held.size:
         return []
     return sorted(set(range(held.size)).difference(finished))
 
 
-def _keep_in_place(held: Held, pieces: list[Piece]) -> tuple[Piece, str | None] | None:
+def _keep_in_place(held: LeasedMessage, pieces: list[Piece]) -> tuple[Piece, str | None] | None:
     """Take out a piece that the original message can become, with its new text."""
     if not pieces or pieces[-1].pack.death:
         return None

@@ -5,9 +5,9 @@ import logging
 
 from pubsub.connection import Connection
 from pubsub.queue import Queue
+from triggers._runtime.tasks import Tasks
 from triggers.errors import WakeqError
 from triggers.events import CloudQueueWorkDetectedTriggerEvent
-from triggers.runtime.tasks import Tasks
 
 log = logging.getLogger("wakeq.listener")
 

@@ -12,16 +12,16 @@ from listener.scaling.governor import Limits
 from listener.scaling.policy import Backlog, DrainPolicy, Policy
 from listener.scaling.scout import Scout
 from listener.scaling.targets import Target
-from listener.signals import run_until_signalled
-from listener.waking.switchboard import Switchboard
 from pubsub.connection import Connection
+from pubsub.queue_client import all_of
 from pubsub.settings import Settings
-from pubsub.stored_queue import all_of
-from triggers.audience import Audience
+from triggers._runtime.clock import Duration, monotonic
+from triggers._runtime.lifecycle import run_until_signalled
+from triggers._runtime.loop_thread import call_on, running_loop
+from triggers._runtime.tasks import Signal, Tasks
+from triggers.audience import ObserverSet
 from triggers.errors import ConfigurationError
-from triggers.runtime.clock import Duration, monotonic
-from triggers.runtime.loop_thread import call_on, running_loop
-from triggers.runtime.tasks import Signal, Tasks
+from triggers.router import TriggerRouter
 from triggers.servicebus import ServiceBusAddress
 
 log = logging.getLogger("wakeq.scaling")
@@ -124,7 +124,7 @@ class Agent:
         if not self._app.queues:
             raise ConfigurationError("The app has no queue to watch: add one with @app.on(queue)")
         connection = Connection(self._settings(), Counter())
-        switchboard = Switchboard(connection, Audience(), self._fail)
+        router = TriggerRouter(connection.bus, ObserverSet(), self._fail)
         scouts = [
             Scout(listener, connection, self._fleet, self._news.notify, self._fail)
             for listener in self._app.queues
@@ -133,11 +133,11 @@ class Agent:
             await self._fleet.adopt()
             for scout in scouts:
                 scout.open()
-                switchboard.connect(scout.name, scout.hear)
-            switchboard.open()
+                router.route(connection.settings.storage.account, scout.name, scout.hear)
+            router.start()
             await self._steer(scouts)
         finally:
-            await all_of([switchboard.close(), *(scout.close() for scout in scouts)])
+            await all_of([router.close(), *(scout.close() for scout in scouts)])
             await connection.close()
 
     async def _steer(self, scouts: list[Scout]) -> None:

@@ -6,14 +6,14 @@ import math
 
 from listener.scaling.governor import Governor, Limits
 from listener.scaling.targets import Target
+from triggers._runtime.backoff import Backoff
+from triggers._runtime.clock import monotonic
+from triggers._runtime.text import describe
 from triggers.errors import WakeqError
-from triggers.runtime.backoff import Backoff
-from triggers.runtime.clock import monotonic
-from triggers.runtime.text import describe
 
 log = logging.getLogger("wakeq.scaling")
 
-_PATIENCE = 120.0
+_TIMEOUT = 120.0
 _RETRY = Backoff(0.5, 30)
 
 
@@ -45,7 +45,7 @@ class Fleet:
         """Take over the instances that are there. Tries until the target answers."""
         while True:
             try:
-                async with asyncio.timeout(_PATIENCE):
+                async with asyncio.timeout(_TIMEOUT):
                     instances = await self.target.current()
                 if type(instances) is not int or instances < 0:
                     raise TypeError(f"current() must give a whole number, not {instances!r}")
@@ -61,7 +61,7 @@ class Fleet:
         before = self.instances
         self.governor.scaled(max(before, instances), monotonic())
         try:
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_TIMEOUT):
                 await self.target.scale(instances)
         except Exception as error:
             await self._back_off(f"scale to {instances}", error)

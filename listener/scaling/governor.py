@@ -14,8 +14,8 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
-from listener.options import whole
-from triggers.runtime.clock import Duration, seconds
+from listener.options import whole_number
+from triggers._runtime.clock import Duration, seconds
 
 _SETTLING = 5.0  # However short the cooldown, a shortage needs this long to show.
 _PERIODS_BEFORE_RETRY = 20
@@ -33,7 +33,7 @@ class Limits:
     def checked(
         cls, minimum: int, maximum: int, cooldown: Duration, max_hold: Duration | None
     ) -> Self:
-        whole(maximum, "the maximum", 10_000)
+        whole_number(maximum, "the maximum", 10_000)
         if type(minimum) is not int or not 0 <= minimum <= maximum:
             raise ValueError(
                 f"the minimum must be a whole number from 0 to the maximum ({maximum}), "

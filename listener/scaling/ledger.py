@@ -16,7 +16,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pubsub.announcer import PATIENCE as TRIGGER_PATIENCE
+from pubsub.announcer import TIMEOUT as TRIGGER_TIMEOUT
 from triggers.events import CloudQueueWorkDetectedTriggerEvent
 
 _SLACK = 2.0  # Storage keeps time in whole seconds, on a clock of its own.
@@ -104,7 +104,7 @@ class Ledger:
         if event.messages:
             self._per_message = max(self._per_message, event.payload_size / event.messages)
         # Work is stored before it is announced, so a recent guess may have taken this in.
-        self._parked = [p for p in self._parked if p.guessed_at < now - TRIGGER_PATIENCE]
+        self._parked = [p for p in self._parked if p.guessed_at < now - TRIGGER_TIMEOUT]
 
     def begin_survey(self, now: float) -> Ticket:
         return Ticket(now, self._triggers, self._announced, self._announced_messages)

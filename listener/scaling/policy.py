@@ -3,7 +3,7 @@
 Invariants of `DrainPolicy`:
 - Any ready item gets an instance within `max_wait`. Leased items ask for none: the governor keeps
   the instances that hold them.
-- It asks for more only when work has waited `patience`, and the newest instance has had as long to
+- It asks for more only when work has waited `timeout`, and the newest instance has had as long to
   help. It then at most doubles, and never past what the items could keep busy.
 """
 
@@ -11,8 +11,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from listener.options import whole
-from triggers.runtime.clock import Duration, seconds
+from listener.options import whole_number
+from triggers._runtime.clock import Duration, seconds
 
 _SATURATED = 0.9
 
@@ -55,12 +55,12 @@ class DrainPolicy:
         threshold: int = 1,
         max_wait: Duration = 60,
         drain_time: Duration = 10,
-        patience: Duration = 3,
+        timeout: Duration = 3,
     ) -> None:
-        self._threshold = whole(threshold, "threshold")
+        self._threshold = whole_number(threshold, "threshold")
         self._max_wait = seconds(max_wait, "max_wait")
         self._drain_time = seconds(drain_time, "drain_time", least=0.001)
-        self._patience = seconds(patience, "patience")
+        self._patience = seconds(timeout, "timeout")
 
     def __call__(self, backlog: Backlog) -> int:
         instances = backlog.instances

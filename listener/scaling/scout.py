@@ -6,32 +6,32 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from listener.options import Pace
+from listener.options import ReadOptions
 from listener.queue_listener import QueueListener
+from listener.rules.wake import Found
 from listener.scaling.fleet import Fleet
 from listener.scaling.ledger import Ledger, Survey
-from listener.waking.lookout import Lookout
-from listener.waking.switchboard import Heard
-from listener.waking.wake import Found
+from listener.watcher import QueueWatcher
 from pubsub.connection import Connection
 from pubsub.dead_letters import read_leniently
 from pubsub.errors import StorageFull
-from pubsub.stored_queue import all_of
+from pubsub.queue_client import all_of
 from pubsub.stores.base import MAX_MESSAGES_PER_READ
+from triggers._runtime.clock import monotonic, wall_time
+from triggers._runtime.tasks import Signal, Tasks
 from triggers.errors import Unavailable
 from triggers.events import CloudQueueWorkDetectedTriggerEvent
-from triggers.runtime.clock import monotonic, wall_time
-from triggers.runtime.tasks import Signal, Tasks
+from triggers.router import WakeEvent
 
 log = logging.getLogger("wakeq.scaling")
 
 _INTERVAL = 1.0
 _SHORTEST_INTERVAL = 0.1
-_PACE = Pace(max_idle=0, workers=lambda depth: 1)
+_PACE = ReadOptions(max_idle=0, workers=lambda depth: 1)
 
 
 class Scout:
-    """Its lookout wakes and sleeps as a listener's does. While there is work, it surveys."""
+    """Its watcher wakes and sleeps as a listener's does. While there is work, it surveys."""
 
     def __init__(
         self,
@@ -45,29 +45,29 @@ class Scout:
         batching = listener.handler and listener.handler.batching
         self.slots = listener.handling.concurrency * (batching.size if batching else 1)
         self.ledger = Ledger()
-        self._stored = connection.stored(listener.queue)
+        self._stored = connection.queue_client(listener.queue)
         self._fleet, self._on_news = fleet, on_news
         handling = replace(listener.handling, workers=None)
-        self._lookout = Lookout(self._stored, self, _PACE, handling, fail)
-        self._lookout.on_change = self._counted
+        self._watcher = QueueWatcher(self._stored, self, _PACE, handling, fail)
+        self._watcher.on_change = self._counted
         self._tasks, self._stirred, self._surveying = Tasks(fail), Signal(), asyncio.Lock()
         self._stale = True
         self._failing = False
 
     def open(self) -> None:
-        self._lookout.open()
+        self._watcher.open()
         self._tasks.spawn(self._keep_surveying())
 
     async def close(self) -> None:
         await self._tasks.cancel()
-        await self._lookout.close()
+        await self._watcher.close()
 
-    def hear(self, event: Heard) -> None:
+    def hear(self, event: WakeEvent) -> None:
         if isinstance(event, CloudQueueWorkDetectedTriggerEvent):
             self.ledger.trigger(event, monotonic())
             self._on_news()
             self._survey_soon()
-        self._lookout.hear(event)
+        self._watcher.hear(event)
 
     def stir(self) -> None:
         """Consider again whether to survey."""
@@ -102,12 +102,12 @@ class Scout:
                 self._failing = False
                 staffed = staffed or self._fleet.staffed
                 self.ledger.end_survey(ticket, survey, monotonic(), staffed=staffed)
-                self._lookout.room.notify()
+                self._watcher.room.notify()
             self.stir()
             return not self._failing
 
     def _counted(self) -> None:
-        if self._lookout.depth != self.ledger.messages:
+        if self._watcher.depth != self.ledger.messages:
             self._survey_soon()
 
     def _survey_soon(self) -> None:
@@ -129,7 +129,7 @@ class Scout:
         return self._fleet.above_reserve and bool(self.ledger.messages)
 
     async def _count_and_peek(self) -> Survey:
-        counts = await self._stored.count_all(self._lookout.shards, search=False, patience=0)
+        counts = await self._stored.count_all(self._watcher.shards, search=False, timeout=0)
         stocked = [shard for shard, count in enumerate(counts) if count]
         peeks = await all_of([self._stored.peek(shard, MAX_MESSAGES_PER_READ) for shard in stocked])
         packs = [read_leniently(message) for peek in peeks for message in peek]

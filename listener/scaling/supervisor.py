@@ -13,9 +13,9 @@ from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import Mapping, Sequence
 
 from listener.scaling import warden
-from triggers.runtime.backoff import Backoff
-from triggers.runtime.clock import monotonic
-from triggers.runtime.tasks import Signal, Tasks
+from triggers._runtime.backoff import Backoff
+from triggers._runtime.clock import monotonic
+from triggers._runtime.tasks import Signal, Tasks
 
 log = logging.getLogger("wakeq.scaling")
 

@@ -7,9 +7,9 @@ from typing import Protocol
 import psutil
 
 from listener.scaling.supervisor import Supervisor
-from triggers.runtime.clock import Duration, monotonic, seconds
-from triggers.runtime.pool import ThreadPool
-from triggers.runtime.tasks import invoke
+from triggers._runtime.clock import Duration, monotonic, seconds
+from triggers._runtime.pool import ThreadPool
+from triggers._runtime.tasks import invoke
 
 _CPU_SAMPLE = 0.5
 

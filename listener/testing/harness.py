@@ -17,8 +17,8 @@ from pubsub.publisher import AsyncPublisher
 from pubsub.queue import Queue
 from pubsub.settings import Settings
 from pubsub.stores.base import MAX_VISIBILITY
+from triggers._runtime.clock import Duration, seconds
 from triggers.memory import MemoryBus
-from triggers.runtime.clock import Duration, seconds
 
 T = TypeVar("T")
 
@@ -149,6 +149,6 @@ class Harness:
         bodies: dict[str, bytes] = {}
         for name, pack in self._storage.log:
             if name in names:
-                await load_blob(self._connection.stored(queue), pack)
+                await load_blob(self._connection.queue_client(queue), pack)
                 bodies.update(zip(pack.ids, pack.bodies, strict=True))
         return list(map(queue.codec.decode, bodies.values()))

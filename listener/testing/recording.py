@@ -6,7 +6,7 @@ from pubsub.dead_letters import read_leniently
 from pubsub.stores.base import BlobStore, Message, QueueStore
 from pubsub.stores.embedded import MemoryStorage
 from pubsub.wire import Pack
-from triggers.runtime.clock import wall_time
+from triggers._runtime.clock import wall_time
 
 
 class _Overlay:

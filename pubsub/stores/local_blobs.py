@@ -11,9 +11,9 @@ from typing import TypeVar
 from pubsub.errors import BlobNotFound
 from pubsub.stores import disk, rules
 from pubsub.stores.base import Blob
+from triggers._runtime.clock import wall_time
+from triggers._runtime.pool import ThreadPool
 from triggers.errors import ConfigurationError
-from triggers.runtime.clock import wall_time
-from triggers.runtime.pool import ThreadPool
 
 R = TypeVar("R")
 

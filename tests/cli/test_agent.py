@@ -7,9 +7,9 @@ import time
 import psutil
 import pytest
 
-from listener.cli.shared import own_command
 from pubsub import Publisher, Queue
 from tests.support.waiting import wait_until
+from wakeq.cli.shared import own_command
 
 WORKER = """
 import os, pathlib, time

@@ -80,9 +80,9 @@ def test_run_names_a_file_that_hides_one_of_our_packages(embedded, write_worker,
 @pytest.mark.parametrize(
     ("name", "source"),
     [
-        ("triggers", "from pubsub import Queue"),
-        ("triggers", "from listener import Listener"),
-        ("pubsub", "from listener import Listener"),
+        ("triggers", "from wakeq import Queue"),
+        ("listener", "from wakeq import Listener"),
+        ("pubsub", "from wakeq import Listener"),
     ],
 )
 def test_an_import_names_a_file_that_hides_one_of_our_packages(folder, name, source):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from listener.cli.json_items import BadInput, JsonItems
+from wakeq.cli.json_items import BadInput, JsonItems
 
 TWO = [b'{"a":1}', b'{"b":"\xc3\xab"}']
 VALUES = st.recursive(

@@ -9,8 +9,8 @@ from collections import Counter
 from pubsub import Admin, Publisher, Queue
 from pubsub.codec import RawJson
 from pubsub.connection import Connection
+from pubsub.queue_client import POISON
 from pubsub.settings import read_settings
-from pubsub.stored_queue import POISON
 from pubsub.wire import Death, Pack
 from tests.cli.command import WAKEQ, refusal, wakeq, wakeq_json
 
@@ -21,7 +21,7 @@ LARGE = json.dumps(os.urandom(60_000).hex()).encode()
 def bury(name, letters, reason="no good"):
     async def put():
         connection = Connection(read_settings(bus="none"), Counter())
-        stored = connection.stored(Queue(name))
+        stored = connection.queue_client(Queue(name))
         await stored.create(0)
         for item_id, body in letters.items():
             pack = Pack([item_id], 1e9, [body], attempts=5, death=Death(reason, 1e9))

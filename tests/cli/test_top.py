@@ -1,10 +1,10 @@
 import json
 import math
 
-from listener.cli.gauge import Gauge
 from pubsub import Admin, Depth, Publisher, Queue
 from tests.cli.command import Running, wakeq, wakeq_json
 from tests.support.waiting import wait_until
+from wakeq.cli.gauge import Gauge
 
 EMPTY, STOCKED = Depth(0, 0, 0, 1), Depth(5, 5, 0, 1)
 

@@ -9,13 +9,13 @@ import traceback
 from pathlib import Path
 
 from listener import Delivery, Listener
-from listener.waking import wake
+from listener.rules import wake
 from pubsub import Publisher, Queue
 from tests.end_to_end.samples import Record, digest, records
 from tests.support.processes import attend, record
 from tests.support.standin import StubCredential
 from triggers import LinkUp, WakeqError
-from triggers.runtime.backoff import Backoff
+from triggers._runtime.backoff import Backoff
 from triggers.servicebus import ServiceBusAddress, Timing
 from triggers.settings import choose_bus
 

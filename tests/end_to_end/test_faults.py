@@ -28,7 +28,7 @@ def drop(queue):
 def test_storage_faults_on_every_operation_lose_nothing(
     azure, proxy, listen, publisher, admin, queue, monkeypatch
 ):
-    monkeypatch.setattr("pubsub.outbox.MAX_COVER", 1)  # What a failed put asks for.
+    monkeypatch.setattr("pubsub.sender.MAX_COVER", 1)  # What a failed put asks for.
     listener = listen(lease=2, retry_delay=0).wait_asleep()
     kinds = ["500", "503", "reset-before", "reset-after"]
     operations = ["put", "lease", "update", "delete", "count"]

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from listener.waking.due_times import DueTimes
+from listener.rules.due_times import DueTimes
 
 
 def looks(*spans):

@@ -4,12 +4,12 @@ import math
 
 import pytest
 
-from listener.options import Pace
-from listener.waking.wake import Found, State, Step, Wake
+from listener.options import ReadOptions
+from listener.rules.wake import Found, State, Step, Wake
 from triggers.events import MAX_COVER, CloudQueueWorkDetectedTriggerEvent
 
 NOW = 100
-PACE = Pace(max_idle=5)
+PACE = ReadOptions(max_idle=5)
 
 
 def trigger(**fields):

@@ -178,7 +178,7 @@ async def test_the_loop_runs_on_while_another_writer_holds_the_lock(statements, 
 
 
 async def test_a_lock_that_is_never_released_is_reported(store, folder, monkeypatch):
-    monkeypatch.setattr(database, "LOCK_PATIENCE", 0.05)
+    monkeypatch.setattr(database, "LOCK_TIMEOUT", 0.05)
     with raw(folder) as other:
         other.execute("BEGIN IMMEDIATE")
         with pytest.raises(Throttled, match="locked"):

@@ -9,9 +9,9 @@ from listener.scaling import Agent, Callback
 from listener.testing.virtual_loop import VirtualLoop
 from pubsub import AsyncPublisher, Queue
 from pubsub.stores.embedded import MemoryStorage
+from triggers._runtime.backoff import rng
+from triggers._runtime.clock import monotonic
 from triggers.memory import MemoryBus
-from triggers.runtime.backoff import rng
-from triggers.runtime.clock import monotonic
 
 
 def on_virtual_time(test):

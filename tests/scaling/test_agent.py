@@ -10,8 +10,8 @@ from listener import Listener, Retry
 from listener.scaling import Agent, Callback, DrainPolicy
 from pubsub import Queue
 from tests.scaling.rig import Rig, on_virtual_time
+from triggers._runtime.clock import monotonic
 from triggers.errors import ConfigurationError, Unavailable
-from triggers.runtime.clock import monotonic
 
 
 @pytest.fixture

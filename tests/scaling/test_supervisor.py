@@ -14,7 +14,7 @@ import pytest
 from listener.scaling import LocalProcesses
 from listener.scaling.supervisor import Supervisor
 from tests.support.waiting import until, wait_until
-from triggers.runtime.backoff import Backoff
+from triggers._runtime.backoff import Backoff
 
 QUICK = Backoff(0.01, 0.08)
 

@@ -3,10 +3,10 @@
 import math
 from collections import Counter
 
-from listener.waking.lookout import Lookout
-from listener.waking.wake import Wake
+from listener.rules.wake import Wake
+from listener.watcher import QueueWatcher
 from pubsub.publisher import AsyncPublisher
-from pubsub.stored_queue import StoredQueue
+from pubsub.queue_client import QueueClient
 
 
 def no_wait_for_covers(patch):
@@ -25,10 +25,10 @@ def only_the_last_cover_counts(patch):
 
 
 def an_empty_read_for_the_count(patch):
-    async def visible(stored, shard, patience):
-        return len(await stored.peek(shard, 1))
+    async def visible(client, shard, timeout):
+        return len(await client.peek(shard, 1))
 
-    patch(StoredQueue, "count", visible)
+    patch(QueueClient, "count", visible)
 
 
 def no_wake_on_resubscribing(patch):
@@ -43,29 +43,29 @@ def no_wake_on_resubscribing(patch):
 
 
 def no_cover_on_resubscribing(patch):
-    patch("listener.waking.wake.MAX_COVER", 0)
+    patch("listener.rules.wake.MAX_COVER", 0)
 
 
 def a_reason_during_a_request_is_dropped(patch):
-    requests, hear = Counter(), Lookout.hear
+    requests, hear = Counter(), QueueWatcher.hear
 
     def counted(request):
-        async def make(lookout):
-            requests[lookout] += 1
+        async def make(watcher):
+            requests[watcher] += 1
             try:
-                return await request(lookout)
+                return await request(watcher)
             finally:
-                requests[lookout] -= 1
+                requests[watcher] -= 1
 
         return make
 
-    def hear_if_free(lookout, event):
-        if not (requests[lookout] and hasattr(event, "cover")):
-            hear(lookout, event)
+    def hear_if_free(watcher, event):
+        if not (requests[watcher] and hasattr(event, "cover")):
+            hear(watcher, event)
 
-    patch(Lookout, "_read", counted(Lookout._read))
-    patch(Lookout, "_count", counted(Lookout._count))
-    patch(Lookout, "hear", hear_if_free)
+    patch(QueueWatcher, "_read", counted(QueueWatcher._read))
+    patch(QueueWatcher, "_count", counted(QueueWatcher._count))
+    patch(QueueWatcher, "hear", hear_if_free)
 
 
 def publish_returns_before_it_is_covered(patch):

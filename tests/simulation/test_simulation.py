@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from listener.holding.leases import Leases
-from listener.waking.wake import Wake
+from listener.rules.wake import Wake
 from tests.simulation.broken_rules import BROKEN_RULES
 from tests.simulation.world import simulate
 

@@ -16,9 +16,9 @@ from tests.simulation.loop import Process, ProcessLoop
 from tests.simulation.network import Network
 from tests.simulation.scenario import generate
 from tests.simulation.storage import FaultyStorage
+from triggers._runtime import backoff
 from triggers.bus import TRIGGER_LIFE
 from triggers.events import MAX_COVER
-from triggers.runtime import backoff
 
 _TICK = 2
 _QUIET = 2 * TRIGGER_LIFE

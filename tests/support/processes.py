@@ -18,7 +18,7 @@ from pathlib import Path
 
 from tests.support.waiting import wait_until
 
-PATIENCE = 60
+TIMEOUT = 60
 _STATES, _MEMORY = b"s", b"m"
 
 
@@ -82,7 +82,7 @@ class Child:
                 self._records[each_kind].append(value)
         return self._records[kind]
 
-    def wait_for(self, kind, count=1, timeout=PATIENCE):
+    def wait_for(self, kind, count=1, timeout=TIMEOUT):
         """Give the records of this kind, once there are `count`."""
         wait_until(lambda: len(self.records(kind)) >= count or not self.running, timeout)
         assert len(self.records(kind)) >= count, f"it ended before {kind!r}:\n{self.log}"
@@ -101,7 +101,7 @@ class Child:
         return all(q["state"] == "asleep" and q["link"] == "up" for q in self._ask(_STATES))
 
     def wait_asleep(self):
-        wait_until(self.is_asleep, PATIENCE)
+        wait_until(self.is_asleep, TIMEOUT)
         return self
 
     def signal(self, number):
@@ -109,7 +109,7 @@ class Child:
 
     def wait(self):
         """Give the exit code."""
-        return self.process.wait(PATIENCE)
+        return self.process.wait(TIMEOUT)
 
     def succeed(self):
         assert self.wait() == 0, self.log

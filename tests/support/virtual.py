@@ -10,7 +10,7 @@ from listener.testing.virtual_loop import VirtualLoop
 from pubsub import AsyncAdmin, AsyncPublisher, MemoryStorage
 from tests.support.waiting import until
 from triggers import MemoryBus
-from triggers.runtime.backoff import rng
+from triggers._runtime.backoff import rng
 
 
 def virtual(test):

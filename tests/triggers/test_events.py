@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from tests.triggers.recording import Deployed, trigger
 from triggers import CloudQueueWorkDetectedTriggerEvent, LinkUp, MemoryBus
-from triggers.audience import Audience
+from triggers.audience import ObserverSet
 from triggers.channel import Reception
 from triggers.events import event_in, seal, subject_of, unseal
 
@@ -21,7 +21,7 @@ def envelope(extra="", type="CloudQueueWorkDetectedTriggerEvent", version=1):
 
 
 def decode(body, *observed):
-    events, audience = [], Audience()
+    events, audience = [], ObserverSet()
     audience.subscribe(print, *observed)
     audience.deliver = lambda event: None
     Reception(MemoryBus(), audience, sink=events.append).on_message(body)

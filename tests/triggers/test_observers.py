@@ -10,15 +10,15 @@ import pytest
 from listener.fibers import LoopFiber, PoolFiber, StubFiber, ThreadFiber
 from tests.triggers.recording import Deployed, Diary, Scaled, running, trigger, until
 from triggers import LinkDown, LinkUp, MemoryBus, Throttled, Unavailable, audience, channel
-from triggers.audience import Audience
+from triggers._runtime.backoff import Backoff
+from triggers.audience import ObserverSet
 from triggers.channel import Channel, Reception
-from triggers.runtime.backoff import Backoff
 
 EVENTS = [Deployed(version=number) for number in range(5)]
 
 
 async def play(observer, **options):
-    crowd = Audience()
+    crowd = ObserverSet()
     crowd.subscribe(observer, Deployed, **options)
     for event in EVENTS:
         crowd.deliver(event)
@@ -68,7 +68,7 @@ async def test_a_stuck_or_failing_observer_holds_up_no_other():
     class Hopeless:
         on_next = on_error = on_completed = staticmethod(lambda *args: 1 / 0)
 
-    crowd, diary, gate = Audience(), Diary(), threading.Event()
+    crowd, diary, gate = ObserverSet(), Diary(), threading.Event()
     for observer in (lambda event: gate.wait(), Hopeless(), diary):
         crowd.subscribe(observer, Deployed)
     for event in EVENTS:
@@ -80,7 +80,7 @@ async def test_a_stuck_or_failing_observer_holds_up_no_other():
 
 
 async def test_a_disposed_observer_hears_no_more():
-    crowd, diary = Audience(), Diary()
+    crowd, diary = ObserverSet(), Diary()
     with crowd.subscribe(diary, Deployed) as subscription:
         crowd.deliver(EVENTS[0])
         await until(lambda: diary.events)
@@ -128,12 +128,12 @@ async def test_an_async_observer_on_a_fiber_that_cannot_await_is_told_so(kind):
 )
 def test_a_wrong_subscription_says_what_is_wrong(args, options, advice):
     with pytest.raises(TypeError, match=advice):
-        Audience().subscribe(*args, **options)
+        ObserverSet().subscribe(*args, **options)
 
 
 async def test_a_reception_widens_for_a_new_queue_and_reports_the_gap():
     bus, subjects, heard = MemoryBus(), [], []
-    reception = Reception(bus, Audience(), lambda: subjects, heard.append)
+    reception = Reception(bus, ObserverSet(), lambda: subjects, heard.append)
     async with running(reception.run()):
         await until(reception.is_current)
         await Channel(bus).send(trigger(payload_size=1))
@@ -149,7 +149,7 @@ async def test_a_reception_widens_for_a_new_queue_and_reports_the_gap():
 
 async def test_a_long_pause_counts_as_a_link_up():
     loop, heard = asyncio.get_running_loop(), []
-    reception = Reception(MemoryBus(), Audience(), sink=heard.append)
+    reception = Reception(MemoryBus(), ObserverSet(), sink=heard.append)
     async with running(reception.run()):
         await until(reception.is_current)
         loop.wall_time = lambda: time.time() + 3600
@@ -159,7 +159,7 @@ async def test_a_long_pause_counts_as_a_link_up():
 
 
 def test_one_outage_is_logged_once(caplog):
-    reception = Reception(MemoryBus(), Audience())
+    reception = Reception(MemoryBus(), ObserverSet())
     reception.on_link_down("refused\n")
     reception.on_link_down("refused again")
     [line] = caplog.messages

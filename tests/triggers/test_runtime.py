@@ -10,13 +10,13 @@ from pydantic import ValidationError
 
 from tests.triggers.recording import Deployed, running, until
 from triggers import ConfigurationError, WakeqError
-from triggers.runtime.backoff import Backoff
-from triggers.runtime.clock import seconds
-from triggers.runtime.credentials import as_async
-from triggers.runtime.loop_thread import block_on, call_on
-from triggers.runtime.pool import ThreadPool
-from triggers.runtime.tasks import Signal, Tasks, invoke
-from triggers.runtime.text import describe
+from triggers._runtime.backoff import Backoff
+from triggers._runtime.clock import seconds
+from triggers._runtime.credentials import as_async
+from triggers._runtime.loop_thread import block_on, call_on
+from triggers._runtime.pool import ThreadPool
+from triggers._runtime.tasks import Signal, Tasks, invoke
+from triggers._runtime.text import describe
 
 
 @pytest.mark.parametrize(("failures", "ceiling"), [(1, 1), (2, 2), (4, 8), (5, 10), (10**6, 10)])

@@ -12,9 +12,9 @@ from azure.servicebus.aio import ServiceBusClient
 
 from tests.support.standin import StubCredential
 from tests.support.standin.rig import Rig
+from triggers._runtime.pool import ThreadPool
 from triggers.bus import MAX_EVENT_BYTES, TRIGGER_LIFE
 from triggers.errors import ConfigurationError
-from triggers.runtime.pool import ThreadPool
 
 DOOMED_LISTENER = """
 import asyncio, os, sys

@@ -10,9 +10,9 @@ from azure.core.exceptions import ClientAuthenticationError
 
 from tests.support.standin import StubCredential
 from tests.support.standin.keys import KEY
-from tests.support.standin.rig import PATIENCE, Rig
+from tests.support.standin.rig import TIMEOUT, Rig
+from triggers._runtime.backoff import Backoff
 from triggers.errors import ConfigurationError, Throttled, Unavailable
-from triggers.runtime.backoff import Backoff
 from triggers.servicebus.deadline import within
 
 WATCHFUL = {"quiet": 0.05, "answer": 1, "goodbye": 0.1}
@@ -166,7 +166,7 @@ async def test_a_permanent_fault_names_its_fix_and_not_the_key(rig, fault, creat
     bus = rig.bus(create=create, subscription="mine")
     for attempt in (bus.send("a", b""), rig.ear(bus).task):
         with pytest.raises(ConfigurationError, match=fix) as raised:
-            await asyncio.wait_for(attempt, PATIENCE)
+            await asyncio.wait_for(attempt, TIMEOUT)
         assert KEY[:20] not in "".join(traceback.format_exception(raised.value))
 
 
@@ -183,7 +183,7 @@ async def test_a_key_that_is_revoked_ends_the_subscription_at_its_next_reconnect
     rig.standin.reject_key(True)
     rig.standin.drop_links()
     with pytest.raises(ConfigurationError, match="key in WAKEQ_BUS"):
-        await asyncio.wait_for(ear.task, PATIENCE)
+        await asyncio.wait_for(ear.task, TIMEOUT)
 
 
 async def test_a_credential_that_fails_is_fatal_only_if_it_never_worked(rig):
@@ -191,7 +191,7 @@ async def test_a_credential_that_fails_is_fatal_only_if_it_never_worked(rig):
     bus = rig.bus(rig.standin.host, credential=credential)
     for attempt in (bus.send("a", b""), rig.ear(bus).task):
         with pytest.raises(ConfigurationError, match="no token today"):
-            await asyncio.wait_for(attempt, PATIENCE)
+            await asyncio.wait_for(attempt, TIMEOUT)
     credential.failing = False
     ear = await rig.listen(bus)
     credential.failing = True
@@ -210,7 +210,7 @@ async def test_every_send_to_a_frozen_broker_ends_and_leaves_no_socket(
     await bus.open()
     rig.standin.freeze()
     sends = asyncio.gather(*(bus.send("a", b"") for _ in range(50)), return_exceptions=True)
-    assert {type(error) for error in await asyncio.wait_for(sends, PATIENCE)} == {Unavailable}
+    assert {type(error) for error in await asyncio.wait_for(sends, TIMEOUT)} == {Unavailable}
     await rig.until(lambda _: not sockets_to(rig.standin))
 
 

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from triggers._runtime.credentials import as_async
 from triggers.bus import Bus
 from triggers.errors import ConfigurationError
-from triggers.runtime.credentials import as_async
 from triggers.servicebus.connection_string import read_connection_string
 from triggers.servicebus.timing import Timing
 

@@ -13,8 +13,8 @@ from azure.core.pipeline.transport import AioHttpTransport
 from azure.servicebus.aio.management import ServiceBusAdministrationClient
 from azure.servicebus.management import CorrelationRuleFilter, TrueRuleFilter
 
+from triggers._runtime.credentials import as_async
 from triggers.bus import TRIGGER_LIFE
-from triggers.runtime.credentials import as_async
 from triggers.servicebus.address import TEMPORARY_NAME, ServiceBusAddress
 from triggers.servicebus.links import quieten_sdk, tls_context
 

@@ -4,8 +4,8 @@ from azure.core.exceptions import ClientAuthenticationError, HttpResponseError
 from azure.servicebus import exceptions as sdk
 from azure.servicebus._pyamqp.error import TokenAuthFailure
 
+from triggers._runtime.text import describe
 from triggers.errors import ConfigurationError, Throttled, Unavailable, WakeqError
-from triggers.runtime.text import describe
 from triggers.servicebus.address import ServiceBusAddress
 
 

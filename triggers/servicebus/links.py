@@ -13,7 +13,7 @@ from azure.servicebus import ServiceBusMessage, ServiceBusReceiveMode, Transport
 from azure.servicebus.aio import ServiceBusClient
 from azure.servicebus.amqp import AmqpMessageBodyType
 
-from triggers.runtime.credentials import as_async
+from triggers._runtime.credentials import as_async
 from triggers.servicebus.address import ServiceBusAddress
 from triggers.servicebus.deadline import within
 

@@ -7,11 +7,11 @@ import os
 from collections.abc import Collection
 from typing import NoReturn
 
+from triggers._runtime.clock import monotonic
+from triggers._runtime.tasks import Tasks
+from triggers._runtime.text import describe
 from triggers.bus import Receiver
 from triggers.errors import ConfigurationError, Throttled
-from triggers.runtime.clock import monotonic
-from triggers.runtime.tasks import Tasks
-from triggers.runtime.text import describe
 from triggers.servicebus.address import ServiceBusAddress
 from triggers.servicebus.deadline import within
 from triggers.servicebus.entities import Entities

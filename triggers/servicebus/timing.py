@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from triggers.runtime.backoff import Backoff
+from triggers._runtime.backoff import Backoff
 
 
 @dataclass(frozen=True, slots=True)

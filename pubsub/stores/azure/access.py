@@ -7,11 +7,11 @@ from azure.core.credentials import AzureNamedKeyCredential, AzureSasCredential
 from azure.core.exceptions import ClientAuthenticationError
 
 from pubsub.stores.azure.account import AzureStorage
+from triggers._runtime.credentials import as_async
+from triggers._runtime.text import describe
 from triggers.errors import ConfigurationError, Unavailable
-from triggers.runtime.credentials import as_async
-from triggers.runtime.text import describe
 
-_TOKEN_PATIENCE = 30.0
+_TOKEN_TIMEOUT = 30.0
 
 
 def sdk_credential(storage: AzureStorage) -> Any:
@@ -31,7 +31,7 @@ class _Tokens:
 
     async def get_token(self, *scopes: str, **options: Any) -> Any:
         try:
-            async with asyncio.timeout(_TOKEN_PATIENCE):
+            async with asyncio.timeout(_TOKEN_TIMEOUT):
                 token = await self._credential.get_token(*scopes, **options)
         except Exception as error:
             problem = f"The credential gave no token for Azure Storage ({describe(error)})"

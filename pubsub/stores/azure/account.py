@@ -7,8 +7,8 @@ from typing import Self
 from urllib.parse import SplitResult, parse_qs, urlsplit
 
 from pubsub.stores.base import BlobStore, QueueStore
+from triggers._runtime.credentials import as_async
 from triggers.errors import ConfigurationError
-from triggers.runtime.credentials import as_async
 
 EMULATOR_ACCOUNT = "devstoreaccount1"
 EMULATOR_KEY = (  # Published by Microsoft; the same for every emulator.

@@ -17,14 +17,14 @@ from pubsub.stores.azure.account import AzureStorage
 from pubsub.stores.azure.refusals import AlreadyExists, ContainerNotFound, explain
 from pubsub.stores.azure.transport import Transport, request_options
 from pubsub.stores.base import Blob
+from triggers._runtime.pool import ThreadPool
 from triggers.errors import ConfigurationError, Unavailable
-from triggers.runtime.pool import ThreadPool
 
 if TYPE_CHECKING:
     from azure.storage.blob.aio import ContainerClient
 
 CONTAINER = "wakeq-blobs"
-PATIENCE = 10
+TIMEOUT = 10
 _SLOWEST_UPLOAD = 250_000  # Bytes a second.
 _ONE_REQUEST = 2**31  # The SDK moves anything smaller whole.
 
@@ -37,7 +37,7 @@ class AzureBlobs:
     async def create(self) -> None:
         with contextlib.suppress(AlreadyExists):
             async with self._container(CONTAINER) as container:
-                await container.create_container(**request_options(PATIENCE))
+                await container.create_container(**request_options(TIMEOUT))
 
     async def put(self, name: str, data: bytes) -> None:
         rules.check_blob(name)
@@ -53,7 +53,7 @@ class AzureBlobs:
         rules.check_blob(name)
         try:
             async with self._container(name) as container:
-                download = await container.download_blob(name, **request_options(PATIENCE))
+                download = await container.download_blob(name, **request_options(TIMEOUT))
                 data: bytes = await download.readall()
                 return data
         except ContainerNotFound:
@@ -63,13 +63,13 @@ class AzureBlobs:
         rules.check_blob(name)
         with contextlib.suppress(BlobNotFound, ContainerNotFound):
             async with self._container(name) as container:
-                await container.delete_blob(name, **request_options(PATIENCE))
+                await container.delete_blob(name, **request_options(TIMEOUT))
 
     async def scan(self, queue: str) -> AsyncIterator[Blob]:
         rules.check_queue(queue)
         with contextlib.suppress(ContainerNotFound):
             async with self._container(f"{queue}/") as container:
-                async for found in container.list_blobs(f"{queue}/", **request_options(PATIENCE)):
+                async for found in container.list_blobs(f"{queue}/", **request_options(TIMEOUT)):
                     if rules.is_blob_name(found.name):
                         yield Blob(found.name, found.last_modified.timestamp())
 
@@ -78,7 +78,7 @@ class AzureBlobs:
             await self._client.close()
 
     async def _upload(self, name: str, data: bytes) -> None:
-        patience = PATIENCE + len(data) / _SLOWEST_UPLOAD
+        patience = TIMEOUT + len(data) / _SLOWEST_UPLOAD
         async with self._container(name) as container:
             await container.upload_blob(name, data, overwrite=True, **request_options(patience))
 
@@ -110,7 +110,7 @@ class AzureBlobs:
             endpoint,
             CONTAINER,
             sdk_credential(self._storage),
-            transport=Transport(endpoint, read_timeout=PATIENCE),
+            transport=Transport(endpoint, read_timeout=TIMEOUT),
             retry_total=0,
             max_single_put_size=_ONE_REQUEST,
             max_single_get_size=_ONE_REQUEST,

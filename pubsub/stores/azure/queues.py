@@ -15,10 +15,10 @@ from pubsub.stores.azure.transport import Transport, request_options
 from pubsub.stores.base import Message
 from triggers.errors import Unavailable
 
-PATIENCE = 5
-BULK_PATIENCE = 10
+TIMEOUT = 5
+BULK_TIMEOUT = 10
 """For requests that carry texts, up to 2 MB of them."""
-_LEAST_PATIENCE = 2
+_LEAST_TIMEOUT = 2
 _NEVER_EXPIRES = -1
 
 
@@ -31,13 +31,13 @@ class AzureQueues:
 
     async def create(self, queue: str) -> None:
         with contextlib.suppress(ResourceExistsError, AlreadyExists):
-            await self._client(queue).create_queue(**_options(queue, PATIENCE))
+            await self._client(queue).create_queue(**_options(queue, TIMEOUT))
 
     async def drop(self, queue: str) -> None:
-        await self._client(queue).delete_queue(**_options(queue, PATIENCE))
+        await self._client(queue).delete_queue(**_options(queue, TIMEOUT))
 
     async def clear(self, queue: str) -> None:
-        await self._client(queue).clear_messages(**_options(queue, BULK_PATIENCE))
+        await self._client(queue).clear_messages(**_options(queue, BULK_TIMEOUT))
 
     async def put(self, queue: str, text: str, delay: int = 0) -> str:
         rules.check_put(text, delay)
@@ -45,8 +45,8 @@ class AzureQueues:
             text,
             visibility_timeout=delay or None,
             time_to_live=_NEVER_EXPIRES,
-            timeout=PATIENCE,  # The service's own limit, so that a put given up on lands soon.
-            **_options(queue, BULK_PATIENCE),
+            timeout=TIMEOUT,  # The service's own limit, so that a put given up on lands soon.
+            **_options(queue, BULK_TIMEOUT),
         )
         return sent.id
 
@@ -55,7 +55,7 @@ class AzureQueues:
         pages = self._client(queue).receive_messages(
             messages_per_page=limit,
             visibility_timeout=seconds,
-            **_options(queue, min(max(seconds, _LEAST_PATIENCE), BULK_PATIENCE)),
+            **_options(queue, min(max(seconds, _LEAST_TIMEOUT), BULK_TIMEOUT)),
         )
         page = await anext(pages.by_page(), None)  # Each further page is a further request.
         return [_message(found) async for found in page] if page else []
@@ -64,26 +64,26 @@ class AzureQueues:
         self, queue: str, message_id: str, receipt: str, seconds: int, text: str | None = None
     ) -> str:
         rules.check_update(seconds, text)
-        patience: float = BULK_PATIENCE
+        patience: float = BULK_TIMEOUT
         if text is None:  # A renewal that hangs must leave time for another.
-            patience = min(max(seconds / 3, _LEAST_PATIENCE), PATIENCE)
+            patience = min(max(seconds / 3, _LEAST_TIMEOUT), TIMEOUT)
         updated = await self._client(queue).update_message(
             message_id, receipt, text, visibility_timeout=seconds, **_options(queue, patience)
         )
         return updated.pop_receipt or ""
 
     async def delete(self, queue: str, message_id: str, receipt: str) -> None:
-        await self._client(queue).delete_message(message_id, receipt, **_options(queue, PATIENCE))
+        await self._client(queue).delete_message(message_id, receipt, **_options(queue, TIMEOUT))
 
     async def count(self, queue: str) -> int:
-        properties = await self._client(queue).get_queue_properties(**_options(queue, PATIENCE))
+        properties = await self._client(queue).get_queue_properties(**_options(queue, TIMEOUT))
         if properties.approximate_message_count is None:
             raise Unavailable(f"Azure Storage gave no count for queue {queue!r}")
         return properties.approximate_message_count
 
     async def peek(self, queue: str, limit: int) -> list[Message]:
         rules.check_limit(limit)
-        seen = await self._client(queue).peek_messages(limit, **_options(queue, BULK_PATIENCE))
+        seen = await self._client(queue).peek_messages(limit, **_options(queue, BULK_TIMEOUT))
         return [_message(found) for found in seen]
 
     async def close(self) -> None:

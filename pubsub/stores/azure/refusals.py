@@ -4,8 +4,8 @@ from typing import Any
 
 from pubsub.errors import BlobNotFound, LeaseLost, QueueNotFound
 from pubsub.stores.azure.account import AzureStorage
+from triggers._runtime.text import printable
 from triggers.errors import ConfigurationError, Throttled, Unavailable, WakeqError
-from triggers.runtime.text import printable
 
 
 class ContainerNotFound(ConfigurationError):

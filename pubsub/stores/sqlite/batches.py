@@ -11,9 +11,9 @@ from pubsub.stores.disk import LINGER
 from pubsub.stores.sqlite.database import Database
 from pubsub.stores.sqlite.store import Need
 from pubsub.stores.sqlite.tables import Tables
-from triggers.runtime.clock import wall_clock
-from triggers.runtime.loop_thread import call_on
-from triggers.runtime.pool import ThreadPool
+from triggers._runtime.clock import wall_clock
+from triggers._runtime.loop_thread import call_on
+from triggers._runtime.pool import ThreadPool
 
 R = TypeVar("R")
 

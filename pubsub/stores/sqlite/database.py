@@ -20,7 +20,7 @@ from triggers.errors import ConfigurationError, Throttled, WakeqError
 R = TypeVar("R")
 
 FILE_NAME = "queues.sqlite3"
-LOCK_PATIENCE = 5.0
+LOCK_TIMEOUT = 5.0
 
 _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
 _NO_ACCESS = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM)
@@ -55,7 +55,7 @@ class Database:
             except sqlite3.Error as error:
                 code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)
                 waited = time.monotonic() - started
-                if code & 0xFF not in _LOCKED or waited > LOCK_PATIENCE:
+                if code & 0xFF not in _LOCKED or waited > LOCK_TIMEOUT:
                     raise self._explain(error, code) from error
             # SQLite's own waits grow to 100 ms, and starve a process beside a busy one.
             time.sleep(self._jitter.uniform(0.5, 1) * min(0.0002 + waited / 8, 0.002))
@@ -141,7 +141,7 @@ class Database:
         kind = code & 0xFF
         if kind in _LOCKED:
             return Throttled(
-                f"Another process has kept {self._path} locked for {LOCK_PATIENCE:g} seconds"
+                f"Another process has kept {self._path} locked for {LOCK_TIMEOUT:g} seconds"
             )
         if code in _NO_ROOM:
             self._recycle_log()

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from pubsub.stores.sqlite.store import Need
 from pubsub.stores.sqlite.tables import Tables
-from triggers.runtime.clock import wall_time
+from triggers._runtime.clock import wall_time
 
 R = TypeVar("R")
 

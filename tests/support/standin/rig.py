@@ -4,10 +4,10 @@ import asyncio
 import uuid
 
 from tests.support.waiting import until
-from triggers.runtime.backoff import Backoff
+from triggers._runtime.backoff import Backoff
 from triggers.servicebus import ServiceBusAddress, Timing
 
-PATIENCE = 20
+TIMEOUT = 20
 QUICK = {"reconnect": Backoff(0.01, 0.05)}
 
 
@@ -30,20 +30,20 @@ class Ear:
         self._heard.put_nowait("down")
 
     async def next(self):
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT):
             return await self._heard.get()
 
     async def skip_to(self, wanted):
         """Returns what came first."""
         skipped = []
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT):
             while (heard := await self._heard.get()) != wanted:
                 skipped.append(heard)
         return skipped
 
     async def end(self):
         self.task.cancel()
-        await asyncio.wait([self.task], timeout=PATIENCE)
+        await asyncio.wait([self.task], timeout=TIMEOUT)
 
 
 class Rig:
@@ -82,4 +82,4 @@ class Rig:
 
     async def until(self, holds):
         """Wait for a condition on the stand-in's stats."""
-        await until(lambda: holds(self.stats()), PATIENCE)
+        await until(lambda: holds(self.stats()), TIMEOUT)

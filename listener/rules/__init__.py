@@ -1,0 +1,1 @@
+"""The listener's decisions. None of them does I/O, and each file states its invariants."""

@@ -1,0 +1,201 @@
+"""One logical queue in storage: its shards, dead letters and blobs, with faults retried."""
+
+import asyncio
+import contextlib
+import functools
+import os
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, TypeVar
+
+from pubsub import wire
+from pubsub.errors import LeaseLost, QueueNotFound
+from pubsub.packing import EncodedPack, fit
+from pubsub.queue import Queue
+from pubsub.stores.base import BlobStore, Message, QueueStore
+from pubsub.wire import Pack
+from triggers._runtime.backoff import Backoff
+from triggers._runtime.clock import monotonic
+from triggers.errors import ConfigurationError, Throttled, Unavailable
+from triggers.events import MAX_SHARDS
+
+R = TypeVar("R")
+OnMissing = Literal["create", "raise", "empty"]
+
+POISON = -1
+"""In place of a shard's number: the dead letters."""
+
+TIMEOUT = 20.0
+_NAME_REUSE_TIMEOUT = 60.0  # A deleted queue keeps its name for a while.
+_RETRY = Backoff(0.05, 1)
+
+
+class QueueClient:
+    """Shards are created in order, so the first missing one ends the search for them."""
+
+    def __init__(
+        self,
+        queue: Queue[Any],
+        store: QueueStore,
+        blobs: BlobStore,
+        missing: OnMissing,
+        requests: Counter[str],
+    ) -> None:
+        self.queue, self.blobs = queue, blobs
+        self._store, self._missing = store, missing
+        self._creating = asyncio.Lock()
+        self._creations = 0
+        self._requests = requests
+
+    def name(self, shard: int) -> str:
+        return self.queue.poison_name if shard == POISON else self.queue.shard_name(shard)
+
+    async def put(
+        self,
+        shard: int,
+        parcel: EncodedPack,
+        delay: int = 0,
+        on_doubt: Callable[[], None] | None = None,
+    ) -> str:
+        """Gives the message's id. `on_doubt` hears of each failed try that may yet take effect."""
+        text = parcel.text or await self.spill(parcel.pack)
+        name = self.name(shard)
+        return await self._retry(lambda: self._store.put(name, text, delay), shard, on_doubt)
+
+    async def put_pack(self, shard: int, pack: Pack, delay: int = 0) -> None:
+        for parcel in fit(pack):
+            await self.put(shard, parcel, delay)
+
+    async def lease(
+        self, shard: int, limit: int, seconds: int, timeout: float = 0
+    ) -> list[Message]:
+        name = self.name(shard)
+        return await self._read(lambda: self._store.lease(name, limit, seconds), shard, [], timeout)
+
+    async def peek(self, shard: int, limit: int) -> list[Message]:
+        return await self._read(lambda: self._store.peek(self.name(shard), limit), shard, [])
+
+    async def count(self, shard: int, timeout: float = TIMEOUT) -> int:
+        return await self._read(lambda: self._store.count(self.name(shard)), shard, 0, timeout)
+
+    async def count_all(self, shards: int, *, search: bool, timeout: float = TIMEOUT) -> list[int]:
+        """Each shard's count. `search` goes on past `shards`, to any that others have created."""
+        counts = await all_of([self.count(shard, timeout) for shard in range(shards)])
+        return counts + await self.search(shards) if search else counts
+
+    async def search(self, first: int) -> list[int]:
+        """The count of each shard that exists, from `first` on."""
+        counts: list[int] = []
+        # Rights that end at the declared shards hide the rest as surely as their absence does.
+        with contextlib.suppress(ConfigurationError):
+            for shard in range(first, MAX_SHARDS):
+                request = functools.partial(self._store.count, self.name(shard))
+                counts.append(await self._retry(request, None))
+        return counts
+
+    async def update(
+        self, shard: int, message_id: str, receipt: str, seconds: int, text: str | None = None
+    ) -> str:
+        name = self.name(shard)
+        return await self._on_lease(
+            lambda: self._store.update(name, message_id, receipt, seconds, text)
+        )
+
+    async def delete(
+        self, shard: int, message_id: str, receipt: str, on_doubt: Callable[[], None] | None = None
+    ) -> None:
+        name = self.name(shard)
+        await self._on_lease(lambda: self._store.delete(name, message_id, receipt), on_doubt)
+
+    async def clear(self, shard: int) -> None:
+        with contextlib.suppress(QueueNotFound):
+            await self._retry(lambda: self._store.clear(self.name(shard)), None)
+
+    async def create(self, shard: int) -> None:
+        """Create a shard and those before it, or the dead letters."""
+        for earlier in [POISON] if shard == POISON else range(shard + 1):
+            request = functools.partial(self._store.create, self.name(earlier))
+            await self._retry(request, None, timeout=_NAME_REUSE_TIMEOUT)
+
+    async def spill(self, pack: Pack) -> str:
+        """Move a pack's one item to a blob, and give the text of the message that names it."""
+        name = f"{self.queue.name}/{os.urandom(16).hex()}"
+        await self._retry(lambda: self.blobs.put(name, pack.bodies[0]), None)
+        pack.blob, pack.blob_bytes = name, len(pack.bodies[0])
+        text = wire.encode(pack)
+        assert text is not None
+        return text
+
+    async def get_blob(self, name: str) -> bytes:
+        return await self._retry(lambda: self.blobs.get(name), None)
+
+    async def delete_blob(self, name: str) -> None:
+        await self._retry(lambda: self.blobs.delete(name), None)
+
+    async def _on_lease(
+        self, request: Callable[[], Awaitable[R]], on_doubt: Callable[[], None] | None = None
+    ) -> R:
+        try:
+            return await self._retry(request, None, on_doubt)
+        except QueueNotFound:
+            raise LeaseLost(f"Queue {self.queue.name!r} has been deleted") from None
+
+    async def _read(
+        self, request: Callable[[], Awaitable[R]], shard: int, empty: R, timeout: float = TIMEOUT
+    ) -> R:
+        required = 0 <= shard < self.queue.shards and self._missing != "empty"
+        try:
+            return await self._retry(request, shard if required else None, timeout=timeout)
+        except QueueNotFound:
+            if required:
+                raise
+            return empty
+
+    async def _retry(
+        self,
+        request: Callable[[], Awaitable[R]],
+        shard_to_create: int | None,
+        on_doubt: Callable[[], None] | None = None,
+        timeout: float = TIMEOUT,
+    ) -> R:
+        deadline = monotonic() + timeout
+        failures = 0
+        while True:
+            self._requests[self.queue.name] += 1
+            creations = self._creations
+            try:
+                return await request()
+            except QueueNotFound:
+                if shard_to_create is None:
+                    raise
+                await self._create_missing(shard_to_create, creations)
+            except Unavailable as error:
+                if on_doubt and not isinstance(error, Throttled):
+                    on_doubt()
+                if monotonic() >= deadline:
+                    raise
+                failures += 1
+                await asyncio.sleep(_RETRY.delay(failures))
+
+    async def _create_missing(self, shard: int, creations_seen: int) -> None:
+        if self._missing != "create":
+            raise QueueNotFound(
+                f"Queue {self.name(shard)!r} does not exist and create=False; "
+                "create it with `wakeq provision`"
+            ) from None
+        async with self._creating:
+            if self._creations == creations_seen:  # Otherwise it may be there by now.
+                await self.create(shard)
+                self._creations += 1
+
+
+async def all_of(work: list[Awaitable[R]]) -> list[R]:
+    """Run together, and let all finish before the first failure is raised."""
+    if len(work) == 1:
+        return [await work[0]]
+    results: list[R] = []
+    for result in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+        results.append(result)
+    return results

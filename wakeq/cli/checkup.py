@@ -1,0 +1,157 @@
+"""The checks of `wakeq doctor`: each makes the requests that a publisher or a listener makes."""
+
+import asyncio
+import os
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from pubsub import AsyncPublisher, wire
+from pubsub.connection import Connection
+from pubsub.settings import Options, read_settings
+from pubsub.stores.embedded import FolderStorage
+from triggers import CloudQueueWorkDetectedTriggerEvent, LinkDown, LinkUp, Unavailable, WakeqError
+from triggers._runtime.clock import monotonic
+from triggers._runtime.tasks import Tasks
+from triggers.audience import ObserverSet
+from triggers.channel import Channel, Reception
+from triggers.events import queue_subject
+from triggers.servicebus import ServiceBusAddress
+from wakeq._import_names import NameTaken, check_import_names
+from wakeq.cli.shared import named_queue
+
+_TIMEOUT = 30
+_LINK_ATTEMPTS = 4
+_BODY = b'{"from":"wakeq doctor"}'
+_STORAGE_FIX = "Check the address in WAKEQ_STORAGE, and that this machine can reach it."
+_BUS_FIX = (
+    "Check the address in WAKEQ_BUS, and that this machine can reach it; "
+    "where port 5671 is closed, pass websockets=True."
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    outcome: Literal["ok", "failed", "skipped"]
+    detail: str
+
+
+class Checkup:
+    def __init__(self, options: Options, show: Callable[[Finding], None]) -> None:
+        self._options, self._show = options.copy(), show
+        self._options["create"] = True
+        self._queue = named_queue(f"wakeq-doctor-{os.urandom(6).hex()}")
+        self._heard: asyncio.Queue[object] = asyncio.Queue()
+        self._listening = Tasks(self._heard.put_nowait)
+        self._queue_exists = False
+        self.findings: list[Finding] = []
+
+    async def run(self) -> None:
+        await self._check("imports", self._imports)
+        if not await self._check("settings", self._connect):
+            return
+        try:
+            stores = await self._check("queues", self._queues, _STORAGE_FIX)
+            await self._check("blobs", self._blobs, _STORAGE_FIX, "" if stores else "queues")
+            rings = True
+            if channel := self._connection.channel:
+                rings = await self._check("subscribe", lambda: self._subscribe(channel), _BUS_FIX)
+                rings &= await self._check("send", lambda: self._send(channel), _BUS_FIX)
+            lacks = "queues" if not stores else "" if rings else "the bus"
+            await self._check("round trip", self._round_trip, _BUS_FIX, lacks)
+        finally:
+            await self._listening.cancel()
+            if self._queue_exists:
+                await self._check("clean-up", self._drop, _STORAGE_FIX)
+            await self._connection.close()
+
+    async def _check(
+        self, name: str, step: Callable[[], Awaitable[str]], if_silent: str = "", lacks: str = ""
+    ) -> bool:
+        finding = Finding(name, "skipped", f"needs {lacks}")
+        try:
+            if not lacks:
+                finding = Finding(name, "ok", await asyncio.wait_for(step(), _TIMEOUT))
+        except (TimeoutError, Unavailable) as error:
+            problem = str(error).rstrip(".") or f"No answer in {_TIMEOUT} s"
+            finding = Finding(name, "failed", f"{problem}. {if_silent}")
+        except (WakeqError, NameTaken, OSError) as error:
+            finding = Finding(name, "failed", str(error))
+        self.findings.append(finding)
+        self._show(finding)
+        return finding.outcome == "ok"
+
+    async def _imports(self) -> str:
+        check_import_names([os.getcwd()])
+        return "nothing in this folder hides listener, pubsub or triggers"
+
+    async def _connect(self) -> str:
+        settings = read_settings(**self._options)
+        self._connection = Connection(settings, Counter())
+        storage, bus = settings.storage, settings.bus
+        where = f"the account {storage.account}"
+        if isinstance(storage, FolderStorage):
+            where = f"the folder {storage.folder}"
+        if isinstance(bus, ServiceBusAddress):
+            return f"{where}, and the topic {bus.topic} at {bus.host}"
+        return f"{where}, and {'the local bus' if bus else 'no bus: listeners poll'}"
+
+    async def _queues(self) -> str:
+        store, name = self._connection.store, self._queue.name
+        await store.create(name)
+        self._queue_exists = True
+        await store.put(name, _BODY.decode())
+        await store.count(name)
+        await store.peek(name, 1)
+        for message in await store.lease(name, 1, _TIMEOUT):
+            receipt = await store.update(name, message.id, message.receipt, _TIMEOUT)
+            await store.delete(name, message.id, receipt)
+        return "can create, put, count, peek, lease, update and delete"
+
+    async def _blobs(self) -> str:
+        blobs, name = self._connection.blobs, f"{self._queue.name}/{os.urandom(16).hex()}"
+        await blobs.put(name, _BODY)
+        try:
+            await blobs.get(name)
+        finally:
+            await blobs.delete(name)
+        return "can put, get and delete large items"
+
+    async def _subscribe(self, channel: Channel) -> str:
+        subject = queue_subject(self._connection.settings.storage.account, self._queue.name)
+        reception = Reception(channel.bus, ObserverSet(), lambda: [subject], self._heard.put_nowait)
+        self._listening.spawn(reception.run())
+        await self._hear(LinkUp)
+        return "the link is up"
+
+    async def _send(self, channel: Channel) -> str:
+        unheard = CloudQueueWorkDetectedTriggerEvent(
+            storage_account="wakeq-doctor", queue_name=self._queue.name
+        )
+        await channel.send(unheard, attempts=2)
+        return "the bus accepts triggers"
+
+    async def _round_trip(self) -> str:
+        connection, began = self._connection, monotonic()
+        await AsyncPublisher.borrowing(connection).publish(self._queue, _BODY)
+        if connection.channel:
+            await self._hear(CloudQueueWorkDetectedTriggerEvent)
+        messages = await connection.store.lease(self._queue.name, 1, _TIMEOUT)
+        if [wire.decode(message).bodies for message in messages] != [[_BODY]]:
+            raise WakeqError("The item did not come back; check what else reads this account")
+        path = "published, triggered and read" if connection.channel else "published and read"
+        return f"an item was {path} in {(monotonic() - began) * 1000:.0f} ms"
+
+    async def _drop(self) -> str:
+        await self._connection.store.drop(self._queue.name)
+        return f"deleted the scratch queue {self._queue.name}"
+
+    async def _hear(self, wanted: type) -> None:
+        failures = 0
+        while not isinstance(event := await self._heard.get(), wanted):
+            if isinstance(event, BaseException):
+                raise event
+            if isinstance(event, LinkDown) and (failures := failures + 1) == _LINK_ATTEMPTS:
+                raise Unavailable(event.reason)

@@ -1,0 +1,114 @@
+"""`wakeq dead list`, `show`, `redrive` and `purge`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from wakeq.cli.queues import existing_queue
+from wakeq.cli.shared import AsJson, Failure, QueueName, Yes, confirm, counted, report
+
+if TYPE_CHECKING:
+    from pubsub import Admin, DeadLetter, Queue
+
+Ids = Annotated[list[str] | None, typer.Argument(metavar="ID", help="The items' ids.")]
+Every = Annotated[bool, typer.Option("--all", help="Every dead letter of the queue.")]
+
+
+def list_letters(
+    name: QueueName,
+    limit: Annotated[int, typer.Option("--limit", "-n", min=1, help="The most to list.")] = 100,
+    every: Every = False,
+    as_json: AsJson = False,
+) -> None:
+    """List a queue's dead letters, and why each died."""
+    from wakeq.cli import output
+
+    with existing_queue(name) as (admin, queue):
+        letters = admin.dead_letters(queue, limit=None if every else limit + 1)
+    shown = letters if every else letters[:limit]
+    if as_json:
+        output.print_json(list(map(_fields, shown)))
+    elif shown:
+        rows = [(each.id, each.attempts, output.when(each.died_at), each.reason) for each in shown]
+        output.console().print(output.table(["Id", ">Attempts", "Died", "Reason"], rows))
+    else:
+        output.say(f"Queue {queue.name!r} has no dead letters")
+    if len(letters) > len(shown):
+        typer.echo(f"These are the first {limit:,}; --all lists the rest too", err=True)
+
+
+def show(name: QueueName, ids: Ids = None, every: Every = False, as_json: AsJson = False) -> None:
+    """Show dead letters in full, with their items."""
+    from wakeq.cli import output
+
+    chosen = _chosen(ids, every)
+    with existing_queue(name) as (admin, queue):
+        # Only a search by id loads large items from their blobs.
+        letters = _find(admin, queue, chosen or [each.id for each in admin.dead_letters(queue)])
+    if as_json:
+        output.print_json(list(map(_fields, letters)))
+        return
+    if not letters:
+        output.say(f"Queue {queue.name!r} has no dead letters")
+    for letter in letters:
+        output.say(f"id:       {letter.id}")
+        output.say(f"attempts: {letter.attempts}")
+        output.say(f"enqueued: {output.when(letter.enqueued_at)}")
+        output.say(f"died:     {output.when(letter.died_at)}")
+        output.say(f"reason:   {letter.reason}")
+        missing = letter.blob and not letter.body and f"(its blob {letter.blob} is gone)"
+        output.say(f"item:     {missing or output.text_of(letter.body)}")
+        output.say()
+
+
+def redrive(
+    name: QueueName, ids: Ids = None, every: Every = False, as_json: AsJson = False
+) -> None:
+    """Queue dead letters again, with their ids and fresh attempts."""
+    chosen = _chosen(ids, every)
+    with existing_queue(name, ringing=True) as (admin, queue):
+        if chosen:
+            _find(admin, queue, chosen)
+        moved = admin.redrive(queue, chosen)
+    sentence = f"Redrove {counted(moved, 'dead letter')} to queue {queue.name!r}"
+    report(as_json, sentence, queue=queue.name, redriven=moved)
+
+
+def purge(
+    name: QueueName,
+    ids: Ids = None,
+    every: Every = False,
+    yes: Yes = False,
+    as_json: AsJson = False,
+) -> None:
+    """Delete dead letters for good."""
+    chosen = _chosen(ids, every)
+    with existing_queue(name) as (admin, queue):
+        which = "every dead letter"
+        if chosen:
+            which = counted(len(_find(admin, queue, chosen)), "dead letter")
+        confirm(f"Delete {which} of queue {queue.name!r}?", yes)
+        deleted = admin.purge_dead(queue, chosen)
+    sentence = f"Deleted {counted(deleted, 'dead letter')} of queue {queue.name!r}"
+    report(as_json, sentence, queue=queue.name, deleted=deleted)
+
+
+def _chosen(ids: list[str] | None, every: bool) -> list[str] | None:
+    if bool(ids) == every:
+        raise typer.BadParameter("give either some ids or --all")
+    return ids or None
+
+
+def _find(admin: "Admin", queue: "Queue[Any]", ids: list[str]) -> list["DeadLetter"]:
+    letters = admin.dead_letters(queue, ids)
+    if missing := set(ids) - {letter.id for letter in letters}:
+        names = ", ".join(map(repr, sorted(missing)[:5]))
+        raise Failure(f"Queue {queue.name!r} has no dead letter {names}; nothing was changed")
+    return letters
+
+
+def _fields(letter: "DeadLetter") -> dict[str, object]:
+    from wakeq.cli.output import body_fields
+
+    names = ("id", "reason", "attempts", "enqueued_at", "died_at")
+    return {name: getattr(letter, name) for name in names} | body_fields(letter.body, letter.blob)

@@ -1,0 +1,86 @@
+"""Prints tables and JSON, in which users' text stays text."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+import orjson
+from pydantic_core import from_json
+
+from triggers._runtime.text import printable
+
+if TYPE_CHECKING:  # Rich takes a tenth of a command's time, and JSON does not need it.
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+_PREVIEW = 200
+_BEYOND_ASCII = re.compile(r"[^ -~]")
+
+
+def console(*, stderr: bool = False) -> "Console":
+    """A pipe has no width, so nothing is wrapped for one."""
+    from rich.console import Console
+
+    stream = sys.stderr if stderr else sys.stdout
+    width = None if stream.isatty() else 10_000
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def say(line: str = "") -> None:
+    print(printable(line), flush=True)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence["str | int | Text"]]) -> "Table":
+    """A heading that starts with ">" is for figures, which are aligned to the right."""
+    from rich.table import Table
+    from rich.text import Text
+
+    def cell(value: str | int | Text) -> Text:
+        if isinstance(value, Text):
+            return value
+        return Text(f"{value:,}" if isinstance(value, int) else printable(value))
+
+    grid = Table(box=None, pad_edge=False)
+    for heading in headings:
+        justify: Any = "right" if heading.startswith(">") else "left"
+        grid.add_column(heading.removeprefix(">"), justify=justify, overflow="fold")
+    for row in rows:
+        grid.add_row(*map(cell, row))
+    return grid
+
+
+def when(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%dT%H:%M:%SZ}"
+
+
+def text_of(body: bytes) -> str:
+    return body.decode(errors="backslashreplace")
+
+
+def preview(body: bytes, blob: str | None) -> str:
+    text = text_of(body) if body or not blob else f"(in the blob {blob})"
+    return text if len(text) <= _PREVIEW else f"{text[:_PREVIEW]}..."
+
+
+def body_fields(body: bytes, blob: str | None) -> dict[str, object]:
+    """`item` is the body exactly as it was written; `text` takes its place if it is not JSON."""
+    fields: dict[str, object] = {"blob": blob} if blob else {}
+    if body or not blob:
+        try:
+            from_json(body, allow_inf_nan=False)
+            fields["item"] = orjson.Fragment(body.translate(None, b"\r\n\t"))
+        except ValueError:
+            fields["text"] = text_of(body)
+    return fields
+
+
+def print_json(value: object) -> None:
+    """One line of ASCII, which no terminal obeys and no encoding spoils."""
+    print(_BEYOND_ASCII.sub(_escape, orjson.dumps(value).decode()), flush=True)
+
+
+def _escape(character: re.Match[str]) -> str:
+    return "\\u" + character[0].encode("utf-16-be").hex(" ", 2).replace(" ", "\\u")
