@@ -1,9 +1,11 @@
 """The listener: where handlers are declared, and what runs them."""
 
+import threading
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, TypeVar, Unpack, overload
 
+from listener.description import Description, Status
 from listener.handler import Batching, Handler
 from listener.options import HandlerArguments, HandlerOptions, ReadOptions, whole_number
 from listener.queue_listener import QueueListener
@@ -13,12 +15,11 @@ from listener.service import Plan, Service
 from pubsub.dead_letters import DeadLetter
 from pubsub.publisher import AsyncPublisher, Publisher
 from pubsub.queue import Queue
-from pubsub.settings import Options, Settings, check_names, read_settings
+from pubsub.settings import Options, Settings, check_names
 from triggers._runtime.clock import Duration, seconds
 from triggers._runtime.lifecycle import run_until_signalled
 from triggers._runtime.loop_thread import call_on, running_loop
 from triggers.audience import ObserverSet
-from triggers.errors import ConfigurationError
 
 T = TypeVar("T")
 Out = TypeVar("Out")
@@ -163,7 +164,7 @@ class Listener:
 
     async def serve(self) -> None:
         """Serve until `stop` or cancellation. Raises `ConfigurationError` if it never can."""
-        await self._serve(self._settings(), lambda error: None)
+        await self.serve_with(self.describe().read_settings(), lambda error: None)
 
     def stop(self) -> None:
         """Begin to shut down, from any thread. `run` or `serve` returns when that is done."""
@@ -171,26 +172,42 @@ class Listener:
         if serving := self._serving:
             call_on(serving.loop, serving.stop)
 
-    def _retire(self) -> None:
+    def retire(self) -> None:
         """Stop, but let running items take as long as they need, unless `stop` is called too."""
         if serving := self._serving:
             call_on(serving.loop, serving.retire)
         else:
             self.stop()
 
-    def _settings(self) -> Settings:
-        return read_settings(subscription=self._subscription, **self._options)
+    def describe(self) -> Description:
+        """What has been declared so far, for tools such as the command line and the agent."""
+        return Description(
+            tuple(queue.describe() for queue in self.queues),
+            tuple(self.events.types()),
+            bool(self._plan.queues or self.events.types() or self._plan.startup_hooks),
+            self._plan.shutdown_timeout,
+            self._subscription,
+            self._options.copy(),
+        )
 
-    def _check_declared(self) -> None:
-        if not (self._plan.queues or self.events.types() or self._plan.startup_hooks):
-            raise ConfigurationError("The listener has no queue: add a handler with @app.on(queue)")
+    def status(self, timeout: float = 3) -> Status:
+        """For a health check, from another thread. The event loop has `timeout` to answer."""
+        service = self._serving
+        if not (service and service.started):
+            return "starting"
+        if service.stopping.is_set():
+            return "stopping"
+        answered = threading.Event()
+        call_on(service.loop, answered.set)
+        return "running" if answered.wait(timeout) else "stuck"
 
-    async def _serve(
+    async def serve_with(
         self, settings: Settings, on_handler_error: Callable[[BaseException], None]
     ) -> None:
+        """`serve` for the test kit, which brings its own storage and hears of each failure."""
         if self._serving:
             raise RuntimeError("this listener is already running")
-        self._check_declared()
+        self.describe().check()
         self._serving = serving = Service(self._plan, settings, on_handler_error)
         self._has_served = True
         if self._stop_on_start:

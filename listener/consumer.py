@@ -1,7 +1,6 @@
 """One running queue: leases what its slots can start soon, and gives back what they cannot."""
 
 import asyncio
-import logging
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -27,10 +26,11 @@ from pubsub.errors import NewerFormat, Unreadable
 from pubsub.queue import Queue
 from pubsub.stores.base import Message
 from triggers._runtime.clock import monotonic, wall_time
+from triggers._runtime.log import get_logger
 from triggers._runtime.loop_thread import call_on
 from triggers._runtime.tasks import Signal, Tasks
 
-log = logging.getLogger("wakeq.listener")
+log = get_logger("wakeq.listener")
 
 _TICK = 0.25
 _GIVE_BACK_AFTER = 0.45

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from listener.delivery import Delivery
 from pubsub.queue import Queue
-from triggers._runtime.tasks import is_async
+from triggers._runtime.user_code import is_async
 
 _DELIVERY_TYPES = (Delivery, list[Delivery], Delivery | None)
 

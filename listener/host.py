@@ -8,7 +8,7 @@ from listener.handling.solitude import CrashIsolation
 from listener.options import ReadOptions
 from pubsub.connection import Connection
 from pubsub.dead_letters import DeadLetter
-from triggers._runtime.pool import ThreadPool
+from triggers._runtime.user_code import UserCode
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Host:
     on_handler_error: Callable[[BaseException], None]
     is_cancelled: Callable[[], bool]
     """Whether the task that serves has been cancelled, as all are when their event loop ends."""
-    pool: ThreadPool = field(default_factory=lambda: ThreadPool(name="wakeq-handler"))
+    user_code: UserCode = field(default_factory=lambda: UserCode("wakeq-handler"))
     solitude: CrashIsolation = field(default_factory=CrashIsolation)
     retiring: asyncio.Event = field(default_factory=asyncio.Event)
     """While it is set, a shutdown waits for running items, and its timeout has not begun."""

@@ -1,13 +1,13 @@
 """One queue of a listener, as users see it: observers, hooks and state."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from threading import Lock
 from typing import Any, Generic, TypeVar
 
 from listener.consumer import Consumer
+from listener.description import QueueDescription
 from listener.handler import Handler
 from listener.host import Host
 from listener.options import HandlerOptions, whole_number
@@ -15,11 +15,13 @@ from listener.state import Link, QueueState
 from listener.watcher import MAX_WORKERS, STOP, Stop
 from pubsub.queue import Queue
 from triggers._runtime.clock import Duration, seconds
+from triggers._runtime.log import get_logger
 from triggers._runtime.loop_thread import call_on
-from triggers._runtime.tasks import TakesTasks, Tasks, invoke
-from triggers.observers import Feed, Observer, Subscription
+from triggers._runtime.tasks import Tasks
+from triggers._runtime.user_code import FiberLike
+from triggers.observers import Observer, ObserverCaller, Subscription
 
-log = logging.getLogger("wakeq.listener")
+log = get_logger("wakeq.listener")
 
 _EMPTY_HOOK_TIMEOUT = 5.0  # Its worker reads nothing meanwhile.
 
@@ -37,7 +39,7 @@ class QueueListener(Generic[T]):
         self.handler: Handler | None = None
         self.handling = HandlerOptions.checked()
         self._on_consumer = on_consumer
-        self._feeds: tuple[Feed, ...] = ()
+        self._feeds: tuple[ObserverCaller, ...] = ()
         self._feeds_lock = Lock()
         self._empty_hooks: list[Callable[[int], object]] = []
         self._work_hooks: list[Callable[[], object]] = []
@@ -47,10 +49,10 @@ class QueueListener(Generic[T]):
         self._hook_calls = Tasks()
 
     def subscribe(
-        self, observer: Observer[T] | Callable[[T], object], *, fiber: TakesTasks | None = None
+        self, observer: Observer[T] | Callable[[T], object], *, fiber: FiberLike | None = None
     ) -> Subscription:
         """Give each item to `observer` too. An item is settled only when all have returned."""
-        feed = Feed(observer, fiber, self._unsubscribe)
+        feed = ObserverCaller(observer, fiber, self._unsubscribe)
         with self._feeds_lock:
             self._feeds += (feed,)
             self._share_feeds()
@@ -99,6 +101,11 @@ class QueueListener(Generic[T]):
             **asdict(drain.leases.tally),
         )
 
+    def describe(self) -> QueueDescription:
+        handler = self.handler
+        batch_size = handler.batching.size if handler and handler.batching else 1
+        return QueueDescription(self.queue, self.handling, handler and handler.output, batch_size)
+
     def _set_handler(self, queue: Queue[T], handler: Handler, handling: HandlerOptions) -> None:
         if self.handler:
             raise ValueError(
@@ -135,12 +142,12 @@ class QueueListener(Generic[T]):
             self._loop = None
         for feed in self._feeds:
             error = failure()
-            last_word = feed.error(host.pool, error) if error else feed.completed(host.pool)
+            last_word = feed.send_end(host.user_code, error)
             self._hook_calls.spawn(last_word)
         await self._hook_calls.join(5)
         await self._hook_calls.cancel(1)
 
-    def _unsubscribe(self, feed: Feed) -> None:
+    def _unsubscribe(self, feed: ObserverCaller) -> None:
         with self._feeds_lock:
             self._feeds = tuple(other for other in self._feeds if other is not feed)
             self._share_feeds()
@@ -156,7 +163,7 @@ class QueueListener(Generic[T]):
         for hook in self._empty_hooks:
             try:
                 async with asyncio.timeout(_EMPTY_HOOK_TIMEOUT):
-                    answer = await invoke(host.pool, hook, idle)
+                    answer = await host.user_code.call(hook, idle)
                 if answer is not None:
                     chosen = STOP if answer is STOP else seconds(answer, "a hook's delay")
             except Exception:
@@ -166,7 +173,7 @@ class QueueListener(Generic[T]):
     def _work_detected(self, host: Host) -> None:
         async def call(hook: Callable[[], Any]) -> None:
             try:
-                await invoke(host.pool, hook)
+                await host.user_code.call(hook)
             except Exception:
                 log.exception("A work-detected hook of queue %r failed", self.queue.name)
 

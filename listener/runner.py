@@ -105,7 +105,7 @@ class Runner:
         if not self._consumers.blocking:
             await self._serve_on_loop()
         elif self.ready:
-            await self._loop.run_in_executor(self._host.pool, self._serve_on_thread)
+            await self._loop.run_in_executor(self._host.user_code.pool, self._serve_on_thread)
 
     def _serve_on_thread(self) -> None:
         take, run = self._take, self._consumers.run_blocking

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,14 +16,14 @@ from pubsub import wire
 from pubsub.connection import Connection
 from pubsub.dead_letters import DeadLetter
 from pubsub.publisher import AsyncPublisher, Publisher
-from pubsub.queue_client import all_of
 from pubsub.settings import Settings
-from triggers._runtime.tasks import Tasks, invoke
+from triggers._runtime.log import get_logger
+from triggers._runtime.tasks import Tasks, all_of
 from triggers.audience import ObserverSet
 from triggers.events import CloudQueueWorkDetectedTriggerEvent
 from triggers.router import TriggerRouter, WakeEvent
 
-log = logging.getLogger("wakeq.listener")
+log = get_logger("wakeq.listener")
 
 
 @dataclass
@@ -118,7 +117,7 @@ class Service:
             async with limit:
                 watcher.spawn(limit_once_stopping())
                 for hook in self._plan.startup_hooks:
-                    await invoke(self._host.pool, hook)
+                    await self._host.user_code.call(hook)
         except TimeoutError:
             if not limit.expired():
                 raise
@@ -140,7 +139,7 @@ class Service:
         await self._plan.audience.finish(self._failure)
         for hook in reversed(self._plan.shutdown_hooks):
             try:
-                await invoke(self._host.pool, hook)
+                await self._host.user_code.call(hook)
             except Exception:
                 log.exception("A shut-down hook failed")
 

@@ -1,6 +1,5 @@
 """Carries out what `Wake` decides for one queue: runs its workers and its one timer."""
 
-import logging
 import math
 from collections.abc import Awaitable, Callable
 from enum import Enum
@@ -11,11 +10,12 @@ from listener.rules.wake import Found, State, Step, Wake
 from pubsub.errors import StorageFull
 from pubsub.queue_client import QueueClient
 from triggers._runtime.clock import monotonic
+from triggers._runtime.log import get_logger
 from triggers._runtime.tasks import Signal, Tasks
 from triggers.errors import Throttled, Unavailable
 from triggers.events import CloudQueueWorkDetectedTriggerEvent, LinkDown, LinkUp
 
-log = logging.getLogger("wakeq.listener")
+log = get_logger("wakeq.listener")
 
 MAX_WORKERS = 1000
 _READ_TIMEOUT_AT_STOP = 3.0

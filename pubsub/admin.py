@@ -10,11 +10,12 @@ from pubsub.client import AsyncClient, BlockingClient, blocking
 from pubsub.dead_letters import DeadLetter, Walk, letters_in, load_blob, read_leniently
 from pubsub.packing import EncodedPack, fit
 from pubsub.queue import Queue
-from pubsub.queue_client import POISON, TIMEOUT, QueueClient, all_of
+from pubsub.queue_client import POISON, TIMEOUT, QueueClient
 from pubsub.settings import Options
 from pubsub.stores.base import MAX_MESSAGES_PER_READ, Message
 from pubsub.wire import Pack
 from triggers._runtime.clock import Duration, seconds, wall_time
+from triggers._runtime.tasks import all_of
 from triggers.errors import WakeqError
 
 

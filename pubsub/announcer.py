@@ -1,7 +1,6 @@
 """Sends the triggers that cover a publisher's stores, and rings on until they get through."""
 
 import asyncio
-import logging
 import math
 from typing import Any
 
@@ -9,12 +8,13 @@ from pubsub.cover import Cover, Instant, Stored
 from pubsub.errors import NotAnnounced
 from pubsub.queue import Queue
 from triggers._runtime.clock import monotonic, wall_time
+from triggers._runtime.log import get_logger
 from triggers._runtime.tasks import Signal, Tasks
 from triggers.channel import RESEND, Channel
 from triggers.errors import ConfigurationError, Throttled, WakeqError
 from triggers.events import CloudQueueWorkDetectedTriggerEvent
 
-log = logging.getLogger("wakeq.publisher")
+log = get_logger("wakeq.publisher")
 
 TIMEOUT = 5.0
 

@@ -10,7 +10,8 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from pubsub.connection import Connection
 from pubsub.settings import Options, check_names, read_settings
-from triggers._runtime.loop_thread import block_on, close_unattended, keep_from_children
+from triggers._runtime.forks import never_finalize
+from triggers._runtime.loop_thread import block_on, close_unattended
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -58,7 +59,7 @@ class AsyncClient:
 
     def _leave_parent(self) -> None:
         if self._pid != os.getpid():
-            keep_from_children(self._connections)
+            never_finalize(self._connections)
             self._pid, self._connections = os.getpid(), {}
 
     async def close(self) -> None:

@@ -1,6 +1,5 @@
 """One event loop's connections to storage and the bus, and all that is under way on them."""
 
-import logging
 from collections import Counter
 from typing import Any
 
@@ -11,10 +10,11 @@ from pubsub.queue_client import OnMissing, QueueClient
 from pubsub.sender import Sender
 from pubsub.settings import Settings
 from triggers._runtime.clock import monotonic
+from triggers._runtime.log import get_logger
 from triggers._runtime.tasks import Tasks
 from triggers.channel import Channel
 
-log = logging.getLogger("wakeq.publisher")
+log = get_logger("wakeq.publisher")
 
 
 class Connection:

@@ -7,9 +7,10 @@ from datetime import UTC, datetime
 
 from pubsub import wire
 from pubsub.errors import BlobNotFound, LeaseLost, NewerFormat, Unreadable
-from pubsub.queue_client import POISON, TIMEOUT, QueueClient, all_of
+from pubsub.queue_client import POISON, TIMEOUT, QueueClient
 from pubsub.stores.base import MAX_MESSAGES_PER_READ, Message
 from pubsub.wire import Death, Pack
+from triggers._runtime.tasks import all_of
 
 _WALK_LEASE = 120
 

@@ -1,7 +1,6 @@
 """Publishes items: each is stored, then covered by a trigger, before the call returns."""
 
 import contextlib
-import logging
 import math
 from collections.abc import AsyncIterable, Iterable, Iterator
 from typing import Any, Literal, TypeVar, Unpack
@@ -22,11 +21,12 @@ from pubsub.settings import Options
 from pubsub.stores.base import MAX_VISIBILITY
 from pubsub.wire import Pack
 from triggers._runtime.clock import Duration, seconds, wall_clock, wall_time
+from triggers._runtime.log import get_logger
 from triggers._runtime.text import describe
 from triggers.errors import ConfigurationError, Unavailable, WakeqError
 from triggers.events import MAX_COVER
 
-log = logging.getLogger("wakeq.publisher")
+log = get_logger("wakeq.publisher")
 
 T = TypeVar("T")
 OnUnannounced = Literal["raise", "log"]

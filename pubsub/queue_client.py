@@ -16,6 +16,7 @@ from pubsub.stores.base import BlobStore, Message, QueueStore
 from pubsub.wire import Pack
 from triggers._runtime.backoff import Backoff
 from triggers._runtime.clock import monotonic
+from triggers._runtime.tasks import all_of
 from triggers.errors import ConfigurationError, Throttled, Unavailable
 from triggers.events import MAX_SHARDS
 
@@ -187,15 +188,3 @@ class QueueClient:
             if self._creations == creations_seen:  # Otherwise it may be there by now.
                 await self.create(shard)
                 self._creations += 1
-
-
-async def all_of(work: list[Awaitable[R]]) -> list[R]:
-    """Run together, and let all finish before the first failure is raised."""
-    if len(work) == 1:
-        return [await work[0]]
-    results: list[R] = []
-    for result in await asyncio.gather(*work, return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
-        results.append(result)
-    return results

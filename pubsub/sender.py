@@ -12,9 +12,10 @@ from pubsub.cover import Stored
 from pubsub.errors import NotAnnounced
 from pubsub.packing import EncodedPack, fit
 from pubsub.puts import Puts, resolve
-from pubsub.queue_client import QueueClient, all_of
+from pubsub.queue_client import QueueClient
 from pubsub.wire import MAX_PACK_ITEMS, Pack
 from triggers._runtime.backoff import rng
+from triggers._runtime.tasks import all_of
 from triggers.events import MAX_COVER
 
 _SHARED_PUTS = 4

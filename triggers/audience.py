@@ -1,6 +1,5 @@
 """Hands a bus's events to its observers, so that none can hold up the bus or another."""
 
-import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Collection
@@ -9,12 +8,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from triggers._runtime.pool import ThreadPool
-from triggers._runtime.tasks import TakesTasks, Tasks
+from triggers._runtime.log import get_logger
+from triggers._runtime.tasks import Tasks
+from triggers._runtime.user_code import FiberLike, UserCode
 from triggers.events import CloudQueueWorkDetectedTriggerEvent, LinkDown, LinkUp, type_subject
-from triggers.observers import Feed, Observer, Subscription
+from triggers.observers import Observer, ObserverCaller, Subscription
 
-log = logging.getLogger("wakeq.bus")
+log = get_logger("wakeq.bus")
 
 MAX_UNREAD_EVENTS = 10_000
 
@@ -45,9 +45,11 @@ class ObserverSet:
     """The observers of one process's subscription. Each gets its events one at a time, in order."""
 
     def __init__(self) -> None:
-        self._inboxes: dict[Feed, _Inbox] = {}  # Replaced, never changed: any thread may subscribe.
+        self._inboxes: dict[
+            ObserverCaller, _Inbox
+        ] = {}  # Replaced, never changed: any thread may subscribe.
         self._changing = threading.Lock()
-        self._pool = ThreadPool(name="wakeq-observer")
+        self._user_code = UserCode("wakeq-observer")
         self._readers = Tasks()
         self.on_change: Callable[[], None] = lambda: None
 
@@ -55,17 +57,17 @@ class ObserverSet:
         self,
         observer: Observer[Any] | Callable[[Any], object],
         *event_types: type[BaseModel],
-        fiber: TakesTasks | None = None,
+        fiber: FiberLike | None = None,
     ) -> Subscription:
         """Observe events of these pydantic types; with none given, every queue's triggers."""
         inbox = _Inbox(checked_types(event_types))
-        feed = Feed(observer, fiber, self._remove)
+        feed = ObserverCaller(observer, fiber, self._remove)
         with self._changing:
             self._inboxes = {**self._inboxes, feed: inbox}
         self.on_change()
         return feed
 
-    def _remove(self, feed: Feed) -> None:
+    def _remove(self, feed: ObserverCaller) -> None:
         with self._changing:
             self._inboxes = {kept: box for kept, box in self._inboxes.items() if kept is not feed}
 
@@ -87,13 +89,13 @@ class ObserverSet:
                 inbox.overflowing = True
                 log.warning("An observer is %d events behind; it misses some", MAX_UNREAD_EVENTS)
 
-    async def _read(self, feed: Feed, inbox: _Inbox) -> None:
+    async def _read(self, feed: ObserverCaller, inbox: _Inbox) -> None:
         while inbox.unread and not feed.disposed:
             try:
-                await feed.next(self._pool, inbox.unread[0])
+                await feed.send_next(self._user_code, inbox.unread[0])
             except Exception as error:
                 log.exception("An observer failed on a %s", type(inbox.unread[0]).__name__)
-                await feed.error(self._pool, error)
+                await feed.send_error(self._user_code, error)
             inbox.unread.popleft()
         inbox.overflowing = False
 
@@ -103,7 +105,7 @@ class ObserverSet:
         await self._readers.cancel(patience)
         for feed, inbox in self._inboxes.items():
             inbox.unread.clear()
-            last_word = feed.error(self._pool, error) if error else feed.completed(self._pool)
+            last_word = feed.send_end(self._user_code, error)
             self._readers.spawn(last_word)
         await self._readers.join(patience)
         await self._readers.cancel(patience)

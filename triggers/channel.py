@@ -1,7 +1,6 @@
 """Events, rather than bytes, over one connection to a bus."""
 
 import asyncio
-import logging
 import os
 from collections.abc import Callable, Collection, Container
 
@@ -9,6 +8,7 @@ from pydantic import BaseModel
 
 from triggers._runtime.backoff import Backoff
 from triggers._runtime.clock import monotonic, wall_time
+from triggers._runtime.log import get_logger
 from triggers._runtime.loop_thread import call_on
 from triggers._runtime.tasks import Signal
 from triggers._runtime.text import describe, printable
@@ -25,7 +25,7 @@ from triggers.events import (
     unseal,
 )
 
-log = logging.getLogger("wakeq.bus")
+log = get_logger("wakeq.bus")
 
 RESEND = Backoff(0.1, 2)
 _PULSE = TRIGGER_LIFE / 8

@@ -10,8 +10,10 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from triggers._runtime.loop_thread import block_on, close_unattended, keep_from_children
-from triggers._runtime.tasks import Signal, TakesTasks, Tasks
+from triggers._runtime.forks import never_finalize
+from triggers._runtime.loop_thread import block_on, close_unattended
+from triggers._runtime.tasks import Signal, Tasks
+from triggers._runtime.user_code import FiberLike
 from triggers.audience import ObserverSet, checked_types, subjects_of
 from triggers.bus import Bus
 from triggers.channel import Channel, Reception
@@ -96,7 +98,7 @@ class AsyncEventBus:
     def _leave_parent(self) -> None:
         """A forked child gets its own connection, and none of its parent's observers."""
         if self._pid != os.getpid():
-            keep_from_children((self._channel, self._hearings))
+            never_finalize((self._channel, self._hearings))
             self._connect()
 
     def _prepare(self) -> None:
@@ -112,7 +114,7 @@ class AsyncEventBus:
         self,
         observer: Observer[Any] | Callable[[Any], object],
         *event_types: type[BaseModel],
-        fiber: TakesTasks | None = None,
+        fiber: FiberLike | None = None,
     ) -> Subscription:
         """Observe these event types, or every trigger. Returns once the subscription is live."""
         self._prepare()
@@ -173,7 +175,7 @@ class EventBus:
         self,
         observer: Observer[Any] | Callable[[Any], object],
         *event_types: type[BaseModel],
-        fiber: TakesTasks | None = None,
+        fiber: FiberLike | None = None,
     ) -> Subscription:
         subscription = block_on(self._bus.subscribe(observer, *event_types, fiber=fiber))
         _observed_buses.add(self)

@@ -1,14 +1,14 @@
 """Observers, and the subscriptions that tie them to a bus or a queue."""
 
-import logging
 from collections.abc import Callable
+from contextvars import Context
 from functools import cached_property
 from typing import Any, Protocol, Self, TypeVar
 
-from triggers._runtime.pool import ThreadPool
-from triggers._runtime.tasks import TakesTasks, invoke, invoke_on, is_async
+from triggers._runtime.log import get_logger
+from triggers._runtime.user_code import FiberLike, UserCode, is_async
 
-log = logging.getLogger("wakeq.observers")
+log = get_logger("wakeq.observers")
 
 T_contra = TypeVar("T_contra", contravariant=True)
 
@@ -27,7 +27,7 @@ class Subscription:
     """One observer's place on a bus or a queue. `dispose()`, or leaving a `with`, ends it."""
 
     def __init__(
-        self, observer: Any, fiber: TakesTasks | None, on_dispose: Callable[[Any], None]
+        self, observer: Any, fiber: FiberLike | None, on_dispose: Callable[[Any], None]
     ) -> None:
         self._on_next = getattr(observer, "on_next", observer)
         if isinstance(observer, type):
@@ -54,32 +54,32 @@ class Subscription:
         self.dispose()
 
 
-class Feed(Subscription):
-    """A subscription as its source sees it."""
+class ObserverCaller(Subscription):
+    """A subscription as its bus or queue sees it: the means to call the observer."""
 
     @cached_property
     def blocking_on_next(self) -> Callable[[Any], object] | None:
         """`on_next`, if any thread may simply call it."""
         return None if self._fiber is not None or is_async(self._on_next) else self._on_next
 
-    async def next(self, pool: ThreadPool, value: object) -> None:
-        await self._call(pool, self._on_next, value)
+    async def send_next(
+        self, user_code: UserCode, value: object, context: Context | None = None
+    ) -> None:
+        await user_code.call(self._on_next, value, context=context, fiber=self._fiber)
 
-    async def error(self, pool: ThreadPool, error: BaseException) -> None:
-        await self._tell(pool, "on_error", error)
+    async def send_error(self, user_code: UserCode, error: BaseException) -> None:
+        await self._call_optional(user_code, "on_error", error)
 
-    async def completed(self, pool: ThreadPool) -> None:
-        await self._tell(pool, "on_completed")
+    async def send_end(self, user_code: UserCode, error: BaseException | None) -> None:
+        """Say that nothing more is coming, and why if the source failed."""
+        if error:
+            await self.send_error(user_code, error)
+        else:
+            await self._call_optional(user_code, "on_completed")
 
-    async def _tell(self, pool: ThreadPool, method: str, *args: object) -> None:
+    async def _call_optional(self, user_code: UserCode, method: str, *args: object) -> None:
         if fn := getattr(self._observer, method, None):
             try:
-                await self._call(pool, fn, *args)
+                await user_code.call(fn, *args, fiber=self._fiber)
             except Exception:
                 log.exception("An observer's %s failed", method)
-
-    async def _call(self, pool: ThreadPool, fn: Callable[..., Any], *args: object) -> None:
-        if self._fiber is None:
-            await invoke(pool, fn, *args)
-        else:
-            await invoke_on(self._fiber, fn, *args)

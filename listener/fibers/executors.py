@@ -1,9 +1,10 @@
 """Executors, which decide how a fiber's batch runs."""
 
-import logging
 from collections.abc import Callable
 
-log = logging.getLogger("wakeq.fibers")
+from triggers._runtime.log import get_logger
+
+log = get_logger("wakeq.fibers")
 
 
 class Executor:

@@ -5,7 +5,6 @@ import contextlib
 import contextvars
 import functools
 import inspect
-import logging
 from collections.abc import Awaitable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
@@ -21,12 +20,13 @@ from pubsub import tracing
 from pubsub.packing import own_id
 from pubsub.queue import Queue
 from pubsub.wire import MAX_PACK_ITEMS
+from triggers._runtime.log import get_logger
 from triggers._runtime.loop_thread import block_on
-from triggers._runtime.tasks import guarded
 from triggers._runtime.text import describe
-from triggers.observers import Feed
+from triggers._runtime.user_code import guarded
+from triggers.observers import ObserverCaller
 
-log = logging.getLogger("wakeq.listener")
+log = get_logger("wakeq.listener")
 
 Job = tuple[LeasedMessage, int, tuple[Any, Hashable] | None]
 """A message, an index into its pack, and the item with its key if that has been needed already."""
@@ -55,7 +55,7 @@ class Consumers:
         self._loop = asyncio.get_running_loop()
         output = handler.output if handler else None
         self.output = Output(output, host) if output else None
-        self.feeds: Sequence[Feed] = ()
+        self.feeds: Sequence[ObserverCaller] = ()
         self._traced = False
 
     def __bool__(self) -> bool:
@@ -172,7 +172,9 @@ class Consumers:
 
     async def _on_thread(self, handler: Handler, job: Any, item: Any) -> list[Emitted] | None:
         call = functools.partial(guarded, self._handle_blocking, handler, job, item)
-        thread = self._loop.run_in_executor(self._host.pool, contextvars.copy_context().run, call)
+        thread = self._loop.run_in_executor(
+            self._host.user_code.pool, contextvars.copy_context().run, call
+        )
         thread.add_done_callback(lambda done: done.cancelled() or done.exception())
         await asyncio.wait([thread], timeout=self._timeout)
         if thread.done():
@@ -193,10 +195,10 @@ class Consumers:
                     if inspect.isawaitable(result := on_next(item)):
                         block_on(_awaited(result), self._loop)
                 else:
-                    block_on(feed.next(self._host.pool, item), self._loop)
+                    block_on(feed.send_next(self._host.user_code, item), self._loop)
             except Exception as error:
                 errors.append(error)
-                block_on(feed.error(self._host.pool, error), self._loop)
+                block_on(feed.send_error(self._host.user_code, error), self._loop)
         if errors:
             raise errors[0]
 
@@ -204,14 +206,14 @@ class Consumers:
         errors = []
         for feed in self._audience():
             try:
-                await feed.next(self._host.pool, item)
+                await feed.send_next(self._host.user_code, item)
             except Exception as error:
                 errors.append(error)
-                await feed.error(self._host.pool, error)
+                await feed.send_error(self._host.user_code, error)
         if errors:
             raise errors[0]
 
-    def _audience(self) -> Sequence[Feed]:
+    def _audience(self) -> Sequence[ObserverCaller]:
         if not (feeds := self.feeds) and not self.handler:
             raise Excused
         return feeds

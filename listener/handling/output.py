@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import logging
 import math
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 from typing import Any
@@ -16,10 +15,11 @@ from pubsub.packing import own_id
 from pubsub.queue import Queue
 from pubsub.wire import Pack
 from triggers._runtime.clock import wall_time
+from triggers._runtime.log import get_logger
 from triggers._runtime.loop_thread import block_on
 from triggers.errors import ConfigurationError, Unavailable
 
-log = logging.getLogger("wakeq.listener")
+log = get_logger("wakeq.listener")
 
 _LONGEST_DERIVED_ID = 128
 _CHUNK_ITEMS = 8000

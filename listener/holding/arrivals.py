@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import math
 
 from listener.holding.held import LeasedMessage
@@ -20,9 +19,10 @@ from listener.rules.prefetch import MAX_HELD_BYTES
 from listener.runner import Runner
 from pubsub.dead_letters import load_blob
 from pubsub.queue_client import QueueClient
+from triggers._runtime.log import get_logger
 from triggers._runtime.tasks import Signal, Tasks
 
-log = logging.getLogger("wakeq.listener")
+log = get_logger("wakeq.listener")
 
 _CRASHED = "its process died, or its lease ran out, on every attempt"
 _NO_BLOB = "its blob is gone; a duplicate of this message may already have been handled"

@@ -1,7 +1,6 @@
 """Keeps leases alive, and settles messages: whatever replaces an item is stored before it goes."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Protocol
@@ -15,14 +14,15 @@ from listener.state import Tally
 from pubsub import wire
 from pubsub.dead_letters import DeadLetter, letters_in
 from pubsub.errors import LeaseLost, StorageFull
-from pubsub.queue_client import POISON, QueueClient, all_of
+from pubsub.queue_client import POISON, QueueClient
 from pubsub.wire import MAX_PACK_ITEMS, Pack
 from triggers._runtime.backoff import Backoff
 from triggers._runtime.clock import monotonic, wall_time
-from triggers._runtime.tasks import Tasks, invoke
+from triggers._runtime.log import get_logger
+from triggers._runtime.tasks import Tasks, all_of
 from triggers.errors import Unavailable
 
-log = logging.getLogger("wakeq.listener")
+log = get_logger("wakeq.listener")
 
 _RENEW_AFTER = 0.4
 _SAVE_PROGRESS_EVERY = 2.0
@@ -187,7 +187,7 @@ class Leases:
         for call in range(1, _HOOK_CALLS + 1):
             try:
                 async with asyncio.timeout(_HOOK_TIMEOUT):
-                    await invoke(self._host.pool, hook, letter)
+                    await self._host.user_code.call(hook, letter)
                 return
             except Exception as error:
                 if call < _HOOK_CALLS:

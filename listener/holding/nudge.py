@@ -1,15 +1,15 @@
 """Tells other listeners that items were given back. They would find them in time without it."""
 
 import asyncio
-import logging
 
 from pubsub.connection import Connection
 from pubsub.queue import Queue
+from triggers._runtime.log import get_logger
 from triggers._runtime.tasks import Tasks
 from triggers.errors import WakeqError
 from triggers.events import CloudQueueWorkDetectedTriggerEvent
 
-log = logging.getLogger("wakeq.listener")
+log = get_logger("wakeq.listener")
 
 _GATHER = 0.05
 

@@ -1,7 +1,6 @@
 """The scaling agent: sleeps on an app's triggers, and scales a target to fit its queues."""
 
 import asyncio
-import logging
 import operator
 from collections import Counter
 from dataclasses import replace
@@ -13,18 +12,18 @@ from listener.scaling.policy import Backlog, DrainPolicy, Policy
 from listener.scaling.scout import Scout
 from listener.scaling.targets import Target
 from pubsub.connection import Connection
-from pubsub.queue_client import all_of
 from pubsub.settings import Settings
 from triggers._runtime.clock import Duration, monotonic
 from triggers._runtime.lifecycle import run_until_signalled
+from triggers._runtime.log import get_logger
 from triggers._runtime.loop_thread import call_on, running_loop
-from triggers._runtime.tasks import Signal, Tasks
+from triggers._runtime.tasks import Signal, Tasks, all_of
 from triggers.audience import ObserverSet
 from triggers.errors import ConfigurationError
 from triggers.router import TriggerRouter
 from triggers.servicebus import ServiceBusAddress
 
-log = logging.getLogger("wakeq.scaling")
+log = get_logger("wakeq.scaling")
 
 _TICK = 1.0
 
@@ -101,7 +100,7 @@ class Agent:
 
     def _settings(self) -> Settings:
         """The app's, with a subscription of the agent's own: a shared one would steal triggers."""
-        settings = self._app._settings()
+        settings = self._app.describe().read_settings()
         if not isinstance(bus := settings.bus, ServiceBusAddress):
             return settings
         own, theirs = self._subscription, bus.subscription

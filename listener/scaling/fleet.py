@@ -1,17 +1,17 @@
 """The instances behind a target: how many there are, and changes to that which may fail."""
 
 import asyncio
-import logging
 import math
 
 from listener.scaling.governor import Governor, Limits
 from listener.scaling.targets import Target
 from triggers._runtime.backoff import Backoff
 from triggers._runtime.clock import monotonic
+from triggers._runtime.log import get_logger
 from triggers._runtime.text import describe
 from triggers.errors import WakeqError
 
-log = logging.getLogger("wakeq.scaling")
+log = get_logger("wakeq.scaling")
 
 _TIMEOUT = 120.0
 _RETRY = Backoff(0.5, 30)

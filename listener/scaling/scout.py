@@ -1,7 +1,6 @@
 """Watches one queue for the agent. It peeks and counts, and never leases."""
 
 import asyncio
-import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -15,15 +14,15 @@ from listener.watcher import QueueWatcher
 from pubsub.connection import Connection
 from pubsub.dead_letters import read_leniently
 from pubsub.errors import StorageFull
-from pubsub.queue_client import all_of
 from pubsub.stores.base import MAX_MESSAGES_PER_READ
 from triggers._runtime.clock import monotonic, wall_time
-from triggers._runtime.tasks import Signal, Tasks
+from triggers._runtime.log import get_logger
+from triggers._runtime.tasks import Signal, Tasks, all_of
 from triggers.errors import Unavailable
 from triggers.events import CloudQueueWorkDetectedTriggerEvent
 from triggers.router import WakeEvent
 
-log = logging.getLogger("wakeq.scaling")
+log = get_logger("wakeq.scaling")
 
 _INTERVAL = 1.0
 _SHORTEST_INTERVAL = 0.1

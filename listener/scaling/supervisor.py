@@ -7,7 +7,6 @@ await supervisor.close()    # SIGTERM to each, and wait
 
 import asyncio
 import contextlib
-import logging
 import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import Mapping, Sequence
@@ -15,9 +14,10 @@ from collections.abc import Mapping, Sequence
 from listener.scaling import warden
 from triggers._runtime.backoff import Backoff
 from triggers._runtime.clock import monotonic
+from triggers._runtime.log import get_logger
 from triggers._runtime.tasks import Signal, Tasks
 
-log = logging.getLogger("wakeq.scaling")
+log = get_logger("wakeq.scaling")
 
 _STEADY_AFTER = 30.0
 _RESTARTS = Backoff(0.5, 30)

@@ -8,8 +8,7 @@ import psutil
 
 from listener.scaling.supervisor import Supervisor
 from triggers._runtime.clock import Duration, monotonic, seconds
-from triggers._runtime.pool import ThreadPool
-from triggers._runtime.tasks import invoke
+from triggers._runtime.user_code import UserCode
 
 _CPU_SAMPLE = 0.5
 
@@ -84,14 +83,14 @@ class Callback:
             raise TypeError("a Callback takes functions: scale(instances), and perhaps current()")
         self._scale, self._current = scale, current
         # One thread, so that a call which was given up on cannot overtake a later one.
-        self._pool = ThreadPool(1, name="wakeq-target")
+        self._user_code = UserCode("wakeq-target")
 
     async def current(self) -> int:
-        instances: int = await invoke(self._pool, self._current) if self._current else 0
+        instances: int = await self._user_code.call(self._current) if self._current else 0
         return instances
 
     async def scale(self, instances: int) -> None:
-        await invoke(self._pool, self._scale, instances)
+        await self._user_code.call(self._scale, instances)
 
     def cpu(self) -> None:
         return None

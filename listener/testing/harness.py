@@ -42,7 +42,7 @@ class Harness:
         # On a thread of its own, so that async tests can use it too.
         self._thread = ThreadPoolExecutor(1, "wakeq-harness")
         self._loop = VirtualLoop(time.time())
-        self._serving = self._loop.create_task(app._serve(self._settings, self.errors.append))
+        self._serving = self._loop.create_task(app.serve_with(self._settings, self.errors.append))
         try:
             self._run(self._start())
         except BaseException:

@@ -97,7 +97,7 @@ class Rig:
             self.workers.append(self.app(self.storage))
             self._tasks.append(asyncio.create_task(self._serve(self.workers[-1])))
         while self.retires and len(self.workers) > instances:
-            self.workers.pop()._retire()
+            self.workers.pop().retire()
         while len(self.workers) > instances:
             self.stopped_under_work += self.running
             self.workers.pop().stop()

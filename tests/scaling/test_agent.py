@@ -98,7 +98,7 @@ async def test_a_retiring_worker_takes_nothing_new_and_a_stop_begins_its_timeout
     serving = asyncio.create_task(app.serve())
     await rig.publish(9000.0)
     await sleep(5)
-    app._retire()
+    app.retire()
     await sleep(1)
     await rig.publish()
     await sleep(100)

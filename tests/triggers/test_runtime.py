@@ -15,8 +15,9 @@ from triggers._runtime.clock import seconds
 from triggers._runtime.credentials import as_async
 from triggers._runtime.loop_thread import block_on, call_on
 from triggers._runtime.pool import ThreadPool
-from triggers._runtime.tasks import Signal, Tasks, invoke
+from triggers._runtime.tasks import Signal, Tasks
 from triggers._runtime.text import describe
+from triggers._runtime.user_code import UserCode
 
 
 @pytest.mark.parametrize(("failures", "ceiling"), [(1, 1), (2, 2), (4, 8), (5, 10), (10**6, 10)])
@@ -130,6 +131,6 @@ async def test_a_signal_wakes_only_those_who_wait_now():
 
 
 async def test_cancelling_a_call_to_a_users_function_is_still_a_cancellation():
-    async with running(invoke(ThreadPool(), asyncio.Event().wait)) as call:
+    async with running(UserCode("test").call(asyncio.Event().wait)) as call:
         await asyncio.sleep(0)
     assert call.cancelled()

@@ -3,8 +3,11 @@
 import random
 from dataclasses import dataclass
 
+from triggers._runtime.forks import in_each_child
+
 rng = random.Random()
 """The one source of chance, apart from the user's, so that a simulation can seed it."""
+in_each_child(rng.seed)
 
 
 @dataclass(frozen=True, slots=True)

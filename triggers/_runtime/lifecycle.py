@@ -1,4 +1,4 @@
-"""Runs a service until SIGINT or SIGTERM; a second signal exits at once."""
+"""How a long-running service stops: on request from any thread, on a failure, or on a signal."""
 
 import asyncio
 import os
@@ -7,12 +7,44 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from triggers._runtime.loop_thread import call_on
 from triggers._runtime.pool import ThreadPool
+
+
+class Lifecycle:
+    """A service's request to stop, and the first failure that caused one."""
+
+    def __init__(self) -> None:
+        self.stopping = False
+        self.failure: BaseException | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._stop_seen = asyncio.Event()
+
+    def stop(self) -> None:
+        """Any thread may call this, also before the service has started."""
+        self.stopping = True
+        call_on(self._loop, self._stop_seen.set)
+
+    def fail(self, error: BaseException) -> None:
+        """Stop with an error that trying again will not mend."""
+        self.failure = self.failure or error
+        self.stop()
+
+    async def wait(self) -> None:
+        """Return once `stop` or `fail` has been called."""
+        self._loop = asyncio.get_running_loop()
+        if not self.stopping:
+            await self._stop_seen.wait()
+
+    def raise_failure(self) -> None:
+        if self.failure:
+            raise self.failure
 
 
 def run_until_signalled(
     serve: Callable[[], Coroutine[Any, Any, None]], stop: Callable[[], None]
 ) -> None:
+    """Serve on a new event loop. SIGINT or SIGTERM calls `stop`, and a second exits at once."""
     signalled, pid = False, os.getpid()
 
     def on_signal(number: int, frame: object) -> None:

@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import ctypes
 import os
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+from triggers._runtime.forks import never_finalize
 from triggers._runtime.pool import ThreadPool
 
 T = TypeVar("T")
@@ -22,16 +22,11 @@ def shared_loop() -> asyncio.AbstractEventLoop:
         loop = asyncio.new_event_loop()
         if _loops.setdefault(pid, loop) is loop:
             loop.set_default_executor(ThreadPool())
-            keep_from_children(loop)
+            never_finalize(loop)
             threading.Thread(target=loop.run_forever, name="wakeq-loop", daemon=True).start()
         else:
             loop.close()
     return _loops[pid]
-
-
-def keep_from_children(owner: object) -> None:
-    """Never finalize `owner`: a forked child that did would close its parent's connections."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

@@ -1,20 +1,15 @@
-"""Background tasks, waits, and calls into users' code."""
+"""Background tasks, and waiting for a notification."""
 
 import asyncio
 import contextlib
-import inspect
-import logging
-import weakref
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import CancelledError, Future
-from typing import Any, Protocol
+from typing import Any, TypeVar
 
-from triggers._runtime.pool import ThreadPool
+from triggers._runtime.log import get_logger
 
-log = logging.getLogger("wakeq")
+log = get_logger("wakeq")
 
-# From a user's code, these would end the event loop, or pass for the caller's own cancellation.
-_UNRULY = (SystemExit, asyncio.CancelledError, CancelledError)
+R = TypeVar("R")
 
 
 class Tasks:
@@ -83,76 +78,13 @@ def _resolve(waiter: asyncio.Future[bool], notified: bool) -> None:
         waiter.set_result(notified)
 
 
-class TakesTasks(Protocol):
-    """A fiber, as far as the layers below `listener.fibers` need to know."""
-
-    def enqueue(self, fn: Callable[..., Any], /, *args: Any) -> object: ...
-
-
-def is_async(fn: object) -> bool:
-    """Whether calling `fn` gives something for the event loop to run."""
-    candidates = (fn, type(fn).__call__)
-    return any(inspect.iscoroutinefunction(c) or inspect.isasyncgenfunction(c) for c in candidates)
-
-
-async def invoke(pool: ThreadPool, fn: Callable[..., Any], *args: Any) -> Any:
-    """Call a user's `def` or `async def` without blocking the event loop."""
-    try:
-        if is_async(fn):
-            return await fn(*args)
-        result = await asyncio.get_running_loop().run_in_executor(pool, guarded, fn, *args)
-        return await result if inspect.isawaitable(result) else result
-    except _UNRULY as error:
-        task = asyncio.current_task()
-        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
-            raise
-        raise _tamed(fn, error) from error
-
-
-def guarded(fn: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return fn(*args)
-    except (*_UNRULY, StopIteration) as error:  # A future refuses to hold a StopIteration.
-        raise _tamed(fn, error) from error
-
-
-def _tamed(fn: object, error: BaseException) -> RuntimeError:
-    return RuntimeError(f"{fn!r} raised {error!r}")
-
-
-async def invoke_on(fiber: TakesTasks, fn: Callable[..., Any], *args: Any) -> None:
-    """Run a user's function as a task of their fiber, and wait for its outcome."""
-    outcome: Future[None] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    async def finish(rest: Awaitable[object]) -> None:
-        try:
-            await rest
-        except _UNRULY as error:
-            outcome.set_exception(_tamed(fn, error))
-        except Exception as error:
-            outcome.set_exception(error)
-        else:
-            outcome.set_result(None)
-
-    def fail_if_dropped(rest: Awaitable[object]) -> None:
-        if not outcome.done():
-            if inspect.iscoroutine(rest):
-                rest.close()
-            outcome.set_exception(TypeError(f"{fn!r} is async, so its fiber must be a LoopFiber"))
-
-    def task() -> Awaitable[None] | None:
-        try:
-            result = guarded(fn, *args)
-            if inspect.isawaitable(result):
-                finishing = finish(result)
-                weakref.finalize(finishing, fail_if_dropped, result).atexit = False
-                return finishing
-        except Exception as error:
-            outcome.set_exception(error)
-        else:
-            outcome.set_result(None)
-        return None
-
-    fiber.enqueue(task)
-    await asyncio.wrap_future(outcome)
+async def all_of(work: list[Awaitable[R]]) -> list[R]:
+    """Run together, and let all finish before the first failure is raised."""
+    if len(work) == 1:
+        return [await work[0]]
+    results: list[R] = []
+    for result in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+        results.append(result)
+    return results

@@ -14,11 +14,12 @@ from azure.servicebus.aio.management import ServiceBusAdministrationClient
 from azure.servicebus.management import CorrelationRuleFilter, TrueRuleFilter
 
 from triggers._runtime.credentials import as_async
+from triggers._runtime.log import get_logger
 from triggers.bus import TRIGGER_LIFE
 from triggers.servicebus.address import TEMPORARY_NAME, ServiceBusAddress
 from triggers.servicebus.links import quieten_sdk, tls_context
 
-log = logging.getLogger("wakeq.bus")
+log = get_logger("wakeq.bus")
 
 ABANDONED_AFTER = timedelta(minutes=5)  # The least that Azure allows.
 _MATCH_ALL = "$Default"

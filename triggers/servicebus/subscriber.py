@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 from collections.abc import Collection
 from typing import NoReturn
 
 from triggers._runtime.clock import monotonic
+from triggers._runtime.log import get_logger
 from triggers._runtime.tasks import Tasks
 from triggers._runtime.text import describe
 from triggers.bus import Receiver
@@ -18,7 +18,7 @@ from triggers.servicebus.entities import Entities
 from triggers.servicebus.faults import Missing, Refused, translate
 from triggers.servicebus.links import ReceiveLink
 
-log = logging.getLogger("wakeq.bus")
+log = get_logger("wakeq.bus")
 
 _DOUBTED_REFUSALS = 2  # Each may only mean that the subscription was deleted.
 _STEADY = 1.0  # A link that lasted this many seconds was no failed attempt.

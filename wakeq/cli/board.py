@@ -16,12 +16,11 @@ from rich.text import Text
 
 from pubsub import AsyncAdmin, Depth, Queue
 from pubsub.connection import Connection
-from pubsub.queue_client import all_of
 from pubsub.settings import Settings
 from triggers import CloudQueueWorkDetectedTriggerEvent, LinkDown, LinkUp, Unavailable
 from triggers._runtime.clock import monotonic
 from triggers._runtime.loop_thread import call_on
-from triggers._runtime.tasks import Signal, Tasks
+from triggers._runtime.tasks import Signal, Tasks, all_of
 from triggers._runtime.text import printable
 from triggers.audience import ObserverSet
 from triggers.channel import Reception

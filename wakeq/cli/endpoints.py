@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 import socket
 import socketserver
@@ -21,11 +20,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from listener.app import Listener
 from listener.scaling.supervisor import Supervisor
+from triggers._runtime.log import get_logger
 from triggers._runtime.loop_thread import call_on
 from wakeq.cli.prometheus import export_to_prometheus
 from wakeq.cli.shared import Failure
 
-log = logging.getLogger("wakeq.run")
+log = get_logger("wakeq.run")
 
 _LOOP_TIMEOUT = 3
 _CHILD_TIMEOUT = _LOOP_TIMEOUT + 1

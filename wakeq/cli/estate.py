@@ -28,8 +28,8 @@ class Role:
 
 class Estate:
     def __init__(self, app: Listener, subscriptions: list[str]) -> None:
-        app._check_declared()
-        self._settings = settings = app._settings()
+        app.describe().check()
+        self._settings = settings = app.describe().read_settings()
         self._inputs = [each.queue for each in app.queues]
         self._outputs = [e.handler.output for e in app.queues if e.handler and e.handler.output]
         observed = app.events.subjects()

@@ -9,6 +9,7 @@ from pathlib import Path
 from listener.app import Listener
 from listener.scaling.supervisor import Supervisor
 from triggers._runtime.lifecycle import run_until_signalled
+from triggers._runtime.log import get_logger
 from triggers._runtime.loop_thread import call_on
 from triggers._runtime.text import printable
 from wakeq.cli.shared import (
@@ -20,7 +21,7 @@ from wakeq.cli.shared import (
     time_to_stop,
 )
 
-log = logging.getLogger("wakeq.run")
+log = get_logger("wakeq.run")
 
 
 def run_processes(
@@ -46,8 +47,8 @@ def run_processes(
 
 def _check(app: Listener, count: int) -> None:
     """Refuse now what every child would fail at, or get wrong."""
-    app._check_declared()
-    subscription = getattr(app._settings().bus, "subscription", None)
+    app.describe().check()
+    subscription = getattr(app.describe().read_settings().bus, "subscription", None)
     if count > 1 and subscription and not all(queue.handling.poll for queue in app.queues):
         raise Failure(
             f"Processes that share the subscription {subscription!r} take each other's triggers: "

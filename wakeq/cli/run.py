@@ -37,7 +37,7 @@ def run(
     app = load_app(spec)
     start_logging(log_level)
     if retire_signal:
-        signal.signal(retire_signal, lambda *_: app._retire())
+        signal.signal(retire_signal, lambda *_: app.retire())
     if port is not None:
         from wakeq.cli.endpoints import OneProcess, serve_endpoints
 

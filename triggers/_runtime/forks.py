@@ -1,0 +1,65 @@
+"""Keeps a forked child away from its parent's connections, threads and work."""
+
+import contextlib
+import ctypes
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Generic, NoReturn, TypeVar
+
+T = TypeVar("T")
+
+depth = 0
+"""How many forks lie between the first process and this one. Quicker to read than the pid."""
+
+
+def in_each_child(callback: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=callback)
+
+
+@in_each_child
+def _count_fork() -> None:
+    global depth
+    depth += 1
+
+
+class PerProcess(Generic[T]):
+    """A value that each process makes for itself, on first use.
+
+    It goes by the pid, because servers that fork in C, such as uWSGI, skip Python's fork hooks.
+    """
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        self._values: dict[int, T] = {}
+
+    def get(self) -> T:
+        pid = os.getpid()
+        if pid not in self._values:
+            for inherited in list(self._values.values()):
+                never_finalize(inherited)
+            self._values.setdefault(pid, self._make())
+        return self._values[pid]
+
+    def get_if_made(self) -> T | None:
+        return self._values.get(os.getpid())
+
+
+def never_finalize(owner: object) -> None:
+    """A forked child that finalized `owner` would close its parent's connections."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+
+
+def exit_child(error: BaseException | None) -> NoReturn:
+    """End a child that user code forked, and that has now returned or raised into wakeq."""
+    code = error.code if isinstance(error, SystemExit) else error
+    with contextlib.suppress(Exception):
+        if isinstance(code, BaseException):
+            traceback.print_exception(code)
+        elif not isinstance(code, int | None):
+            print(code, file=sys.stderr)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(code if isinstance(code, int) else int(code is not None))
