@@ -20,7 +20,7 @@ from listener.rules.outcome import Failure, Piece, Release
 from listener.rules.prefetch import InFlight, Prefetch
 from listener.rules.wake import Found
 from listener.runner import Runner
-from listener.watcher import QueueWatcher
+from listener.watcher import QueueWatcher, Reader
 from pubsub import wire
 from pubsub.errors import NewerFormat, Unreadable
 from pubsub.queue import Queue
@@ -37,7 +37,7 @@ _GIVE_BACK_AFTER = 0.45
 _SETTLE_TIMEOUT_AT_STOP = 4.0
 
 
-class Consumer:
+class Consumer(Reader):
     def __init__(
         self, queue: Queue[Any], handler: Handler | None, handling: HandlerOptions, host: Host
     ) -> None:
@@ -45,7 +45,6 @@ class Consumer:
         self._loop = asyncio.get_running_loop()
         self._stored = stored = host.connection.queue_client(queue)
         self.watcher = QueueWatcher(stored, self, host.pace, handling, host.fail)
-        self.watcher.is_busy = self._is_busy
         self.consumers = Consumers(queue, handler, handling.timeout, host)
         self._slots, self._solo_slots = (
             _slots_for(self.consumers, handling, host, self._room_changed, solo)
@@ -83,7 +82,7 @@ class Consumer:
             messages = await self._stored.lease(shard, limit, self._handling.lease)
         finally:
             self.flow.asked -= limit
-            self.watcher.room.notify()
+            self.watcher.room_changed()
         arrived = [held for message in messages if (held := self._take(shard, message, asked_at))]
         self._passing_over = bool(messages) and not arrived
         if not arrived:
@@ -109,7 +108,7 @@ class Consumer:
         self._room_changed()
         if not self.leases.held:
             self._emptied.notify()
-            self.watcher.hands_empty()
+            self.watcher.all_settled()
 
     async def stop(self, timeout: float) -> None:
         """Release what has not started, and give the rest `timeout` to finish."""
@@ -169,13 +168,13 @@ class Consumer:
 
         call_on(self._loop, settle)
 
-    def _is_busy(self) -> bool:
+    def is_busy(self) -> bool:
         leases = self.leases
         return bool(leases.held or leases.settling or self._slots.active or self._solo_slots.active)
 
     def _room_changed(self) -> None:
         self._measure()
-        self.watcher.room.notify()
+        self.watcher.room_changed()
 
     def _measure(self) -> None:
         slots = self._slots

@@ -77,7 +77,7 @@ class QueueListener(Generic[T]):
         whole_number(workers, "workers", MAX_WORKERS)
         if self._loop and self._running:
             watcher = self._running[0].watcher
-            call_on(self._loop, lambda: watcher.start(workers))
+            call_on(self._loop, lambda: watcher.wake(workers))
         else:
             self._first_workers = workers
 
@@ -122,14 +122,14 @@ class QueueListener(Generic[T]):
 
     def _open(self, host: Host) -> Consumer:
         drain = Consumer(self.queue, self.handler, self.handling, host)
-        drain.watcher.on_empty = lambda idle: self._queue_was_empty(host, idle)
-        drain.watcher.on_work = lambda: self._work_detected(host)
+        drain.on_empty = lambda idle: self._queue_was_empty(host, idle)
+        drain.on_work = lambda: self._work_detected(host)
         with self._feeds_lock:
             self._running, self._loop = (drain, host), asyncio.get_running_loop()
             drain.consumers.feeds = self._feeds
-        drain.watcher.open()
+        drain.watcher.start()
         if self._first_workers:
-            drain.watcher.start(self._first_workers)
+            drain.watcher.wake(self._first_workers)
             self._first_workers = 0
         return drain
 
@@ -156,7 +156,7 @@ class QueueListener(Generic[T]):
         if self._running:
             drain = self._running[0]
             drain.consumers.feeds = self._feeds
-            call_on(self._loop, drain.watcher.room.notify)
+            call_on(self._loop, drain.watcher.room_changed)
 
     async def _queue_was_empty(self, host: Host, idle: int) -> float | Stop | None:
         chosen: float | Stop | None = None

@@ -154,4 +154,4 @@ def _watch_for_cancellation() -> Callable[[], bool]:
 def _hear(drain: Consumer, event: WakeEvent) -> None:
     if isinstance(event, CloudQueueWorkDetectedTriggerEvent):
         drain.flow.hint(event.payload_size, event.messages)
-    drain.watcher.hear(event)
+    drain.watcher.on_event(event)

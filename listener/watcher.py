@@ -1,7 +1,14 @@
-"""Carries out what `Wake` decides for one queue: runs its workers and its one timer."""
+"""Wakes for one queue, reads it, and goes back to sleep.
+
+1. A trigger or a change in the bus link arrives at `on_event`, which starts workers.
+2. Each worker asks the `Reader` to read for as long as it has room, and backs off on empty reads.
+3. When the last worker has left, one timer counts the queue, and reads it again if it is not empty.
+4. A count of zero puts the queue to sleep. Nothing is requested until the next event.
+
+`rules/wake.py` makes each of these decisions. This file only carries them out.
+"""
 
 import math
-from collections.abc import Awaitable, Callable
 from enum import Enum
 from typing import Protocol
 
@@ -11,15 +18,17 @@ from pubsub.errors import StorageFull
 from pubsub.queue_client import QueueClient
 from triggers._runtime.clock import monotonic
 from triggers._runtime.log import get_logger
-from triggers._runtime.tasks import Signal, Tasks
+from triggers._runtime.tasks import OnError, Signal, Tasks
+from triggers._runtime.user_code import UserCode
 from triggers.errors import Throttled, Unavailable
-from triggers.events import CloudQueueWorkDetectedTriggerEvent, LinkDown, LinkUp
+from triggers.events import LinkDown, LinkUp
+from triggers.router import WakeEvent
 
 log = get_logger("wakeq.listener")
 
 MAX_WORKERS = 1000
 _READ_TIMEOUT_AT_STOP = 3.0
-_JUST_AFTER = 0.001  # A timer may fire a hair early.
+_TIMER_SLACK = 0.001  # A timer may fire slightly early.
 
 
 class Stop(Enum):
@@ -31,49 +40,58 @@ STOP = Stop.STOP
 
 
 class Reader(Protocol):
-    """Whoever wants the queue's work: a listener's handlers, or the scaling agent."""
+    """Whoever wants the queue's work: a listener's consumer, the scaling agent or `wakeq top`."""
 
     @property
     def items_per_message(self) -> float: ...
 
     def has_room(self) -> bool:
-        """While this is false nothing is read. Call `room.notify()` when it changes."""
+        """While this is false, nothing is read. Call `room_changed` when it may have changed."""
 
     async def read(self, shard: int) -> Found:
         """Make one attempt, which may raise `Unavailable`."""
 
+    def is_busy(self) -> bool:
+        """Items can be running at a count of zero, if another listener took over their lease."""
+        return False
 
-async def _no_opinion(idle: int) -> None:
-    return None
+    async def on_empty(self, idle_count: int) -> float | Stop | None:
+        """A worker's read found nothing. May choose the delay before its next, or stop it."""
+        return None
+
+    def on_work(self) -> None:
+        """A queue that was empty has work."""
+
+    def on_change(self) -> None:
+        """The queue has been counted, or its state has changed."""
 
 
 class QueueWatcher:
     def __init__(
         self,
-        stored: QueueClient,
+        client: QueueClient,
         reader: Reader,
-        pace: ReadOptions,
-        handling: HandlerOptions,
-        fail: Callable[[BaseException], None],
+        read_options: ReadOptions,
+        handler_options: HandlerOptions,
+        on_error: OnError,
     ) -> None:
-        self._stored, self._reader, self._name = stored, reader, stored.queue.name
-        self._rule = handling.workers or pace.workers
+        self._client, self._reader, self._name = client, reader, client.queue.name
+        self._worker_rule = handler_options.workers or read_options.workers
+        self._user_code = UserCode("wakeq-handler")
         self._wake = Wake(
-            pace, stored.queue.shards, lease=handling.lease, poll=handling.poll, now=monotonic()
+            read_options,
+            client.queue.shards,
+            lease=handler_options.lease,
+            poll=handler_options.poll,
+            now=monotonic(),
         )
-        self._timer, self._workers = Tasks(fail), Tasks(fail)
-        self._replan, self._stirred, self.room = Signal(), Signal(), Signal()
-        self.on_empty: Callable[[int], Awaitable[float | Stop | None]] = _no_opinion
-        self.on_work: Callable[[], None] = lambda: None
-        self.on_change: Callable[[], None] = lambda: None
-        """Called after each count and each change of state."""
-        self.is_busy: Callable[[], bool] = lambda: False
-        """Work can be in hand at a count of zero, if another listener took over its lease."""
+        self._timer, self._workers = Tasks(on_error), Tasks(on_error)
+        self._plan_changed, self._new_reason, self._room_changed = Signal(), Signal(), Signal()
         self.workers = self.peak_workers = self.triggers = self.depth = 0
-        self._wanted = 1
-        self._reported: State | None = None
-        self._stirred_at_serial = 0
-        self._idle, self._failing, self._stopping = True, False, False
+        self._wanted_workers = 1
+        self._logged_state: State | None = None
+        self._notified_reason = 0
+        self._was_empty, self._failing, self._stopping = True, False, False
 
     @property
     def state(self) -> State:
@@ -91,14 +109,14 @@ class QueueWatcher:
     def depth_items(self) -> int:
         return round(self.depth * self._reader.items_per_message)
 
-    def open(self) -> None:
-        self._timer.spawn(self._keep_time())
-        self._follow()
+    def start(self) -> None:
+        self._timer.spawn(self._run_timer())
+        self._apply_state()
 
     def stop(self) -> None:
         """Begin no more requests."""
         self._stopping = True
-        for signal in (self._replan, self._stirred, self.room):
+        for signal in (self._plan_changed, self._new_reason, self._room_changed):
             signal.notify()
 
     async def close(self, timeout: float = _READ_TIMEOUT_AT_STOP) -> None:
@@ -108,7 +126,7 @@ class QueueWatcher:
             await tasks.join(timeout)
             await tasks.cancel()
 
-    def hear(self, event: CloudQueueWorkDetectedTriggerEvent | LinkUp | LinkDown) -> None:
+    def on_event(self, event: WakeEvent) -> None:
         if isinstance(event, LinkUp):
             self._wake.link_up(monotonic())
         elif isinstance(event, LinkDown):
@@ -116,143 +134,148 @@ class QueueWatcher:
         else:
             self.triggers += 1
             self._wake.trigger(event, monotonic())
-            if not (event.due_in or event.due_until):
-                self._hire(self._workers_for(event.payload_size))
-        self._follow()
+            if not event.due_until:
+                self._start_workers(self._workers_for(event.payload_size))
+        self._apply_state()
 
-    def start(self, workers: int) -> None:
+    def wake(self, workers: int) -> None:
+        """Start reading with this many workers, as if work had been found."""
         self._wake.start(monotonic())
-        self._hire(workers)
-        self._follow()
+        self._start_workers(workers)
+        self._apply_state()
 
     def expect(self, shard: int, delay: float) -> None:
-        """This listener has itself stored a message that appears after `delay`."""
+        """This listener knows of a message that becomes visible after `delay`."""
         if delay:
             self._wake.expect(monotonic() + delay, monotonic() + delay, [shard])
         else:
-            self._wake.given_back(shard)
-        self._follow()
+            self._wake.released(shard)
+        self._apply_state()
 
-    def hands_empty(self) -> None:
+    def room_changed(self) -> None:
+        self._room_changed.notify()
+
+    def all_settled(self) -> None:
+        """The reader holds no message any more, so the next count may be zero."""
         if self.state is State.WATCHING:
-            self._wake.hands_empty(monotonic())
-            self._follow()
+            self._wake.all_settled(monotonic())
+            self._apply_state()
 
-    def _follow(self) -> None:
-        """Bring the workers, the timer and the log into line with the wake's state."""
-        self._replan.notify()
-        self._stir()
+    def _apply_state(self) -> None:
+        """Bring the workers, the timer and the log into line with what `Wake` now says."""
+        self._plan_changed.notify()
+        self._interrupt_backoff()
         if self.state is State.WORKING:
-            self._hire(1)
-        if self.state is not self._reported:
-            self._reported = self.state
+            self._start_workers(1)
+        if self.state is not self._logged_state:
+            self._logged_state = self.state
             log.info("Queue %r is %s", self._name, self.state)
-            self.on_change()
+            self._reader.on_change()
 
-    def _stir(self) -> None:
-        if self._wake.hot and self._wake.serial != self._stirred_at_serial:
-            self._stirred_at_serial = self._wake.serial
-            self._stirred.notify()
+    def _interrupt_backoff(self) -> None:
+        if self._wake.to_read and self._wake.latest_reason != self._notified_reason:
+            self._notified_reason = self._wake.latest_reason
+            self._new_reason.notify()
 
     def _workers_for(self, depth: int) -> int:
         try:
-            return max(1, min(MAX_WORKERS, int(self._rule(depth))))
+            return max(1, min(MAX_WORKERS, int(self._user_code.call_now(self._worker_rule, depth))))
         except Exception:
             log.exception("The worker rule of queue %r failed", self._name)
             return 1
 
-    def _hire(self, workers: int) -> None:
-        self._wanted = max(self._wanted, workers)
+    def _start_workers(self, workers: int) -> None:
+        self._wanted_workers = max(self._wanted_workers, workers)
         while self.workers < workers and not self._stopping:
             self.workers += 1
-            self._workers.spawn(self._work())
+            self._workers.spawn(self._run_worker())
         self.peak_workers = max(self.peak_workers, self.workers)
 
-    async def _work(self) -> None:
+    async def _run_worker(self) -> None:
         try:
             await self._read_until_idle()
         finally:
             self.workers -= 1
         if not self.workers and not self._stopping:
-            self._wanted = 1
+            self._wanted_workers = 1
             self._wake.workers_left()
-            self._follow()
+            self._apply_state()
 
     async def _read_until_idle(self) -> None:
-        wake, idle = self._wake, 0
-        while await self._wait_for_room() and self.workers <= self._wanted:
+        wake, idle_count = self._wake, 0
+        while await self._wait_for_room() and self.workers <= self._wanted_workers:
             found = await self._read()
             if found is Found.WORK:
-                idle = 0
-            if wake.hot and found is not Found.FAILED:
+                idle_count = 0
+            if wake.to_read and found is not Found.FAILED:
                 continue
-            idle += 1
+            idle_count += 1
             chosen = None
             if found is Found.NOTHING:
-                self._idle = True
-                chosen = await self.on_empty(idle)
-                if wake.hot:
+                self._was_empty = True
+                chosen = await self._reader.on_empty(idle_count)
+                if wake.to_read:
                     continue
             if chosen is STOP or self._stopping:
                 return
-            if (delay := wake.rest(monotonic(), idle, self.workers, chosen)) is None:
+            if (delay := wake.backoff(monotonic(), idle_count, self.workers, chosen)) is None:
                 return
-            await self._stirred.wait(delay + _JUST_AFTER)
+            await self._new_reason.wait(delay + _TIMER_SLACK)
 
     async def _wait_for_room(self) -> bool:
         while not self._stopping and not self._reader.has_room():
-            await self.room.wait()
+            await self._room_changed.wait()
         return not self._stopping
 
     async def _read(self) -> Found:
-        ticket = self._wake.begin_read(monotonic())
+        request = self._wake.begin_read(monotonic())
         try:
-            found = await self._reader.read(ticket.shard)
+            found = await self._reader.read(request.shard)
         except (Unavailable, StorageFull) as error:
             found = Found.FAILED
-            self._report(error)
+            self._log_storage_state(error)
         else:
-            self._report(None)
-        self._wake.end_read(ticket, found, monotonic())
+            self._log_storage_state(None)
+        self._wake.end_read(request, found, monotonic())
         if found is Found.WORK:
-            if self._idle:
-                self._idle = False
-                self.on_work()
-            if self._wake.count_wanted or self._reported is not State.WORKING:
-                self._follow()
+            if self._was_empty:
+                self._was_empty = False
+                self._reader.on_work()
+            if self._wake.count_wanted or self._logged_state is not State.WORKING:
+                self._apply_state()
         return found
 
-    async def _keep_time(self) -> None:
+    async def _run_timer(self) -> None:
         while not self._stopping:
             step = self._wake.step(monotonic())
-            self._stir()
+            self._interrupt_backoff()
             if step is Step.COUNT:
                 await self._count()
             elif step is not Step.READ:
-                await self._replan.wait(step + _JUST_AFTER if step < math.inf else None)
+                await self._plan_changed.wait(step + _TIMER_SLACK if step < math.inf else None)
             elif self._reader.has_room():
                 await self._read()
             else:
-                await self.room.wait()
+                await self._room_changed.wait()
 
     async def _count(self) -> None:
         wake = self._wake
-        ticket = wake.begin_count(monotonic())
+        request = wake.begin_count(monotonic())
         counts = None
         try:
-            counts = await self._stored.count_all(wake.shards, search=ticket.search, timeout=0)
+            counts = await self._client.count_all(wake.shards, search=request.search, timeout=0)
         except (Unavailable, StorageFull) as error:
-            self._report(error)
+            self._log_storage_state(error)
         else:
             self.depth = sum(counts)
-        wake.end_count(ticket, counts, monotonic(), busy=self.is_busy())
-        if counts and self.depth and wake.state is State.WORKING and wake.hot:
-            self._wanted = self._workers_for(self.depth_items)
-            self._hire(self._wanted)
-        self._follow()
-        self.on_change()
+        wake.end_count(request, counts, monotonic(), busy=self._reader.is_busy())
+        if counts and self.depth and wake.state is State.WORKING and wake.to_read:
+            self._wanted_workers = self._workers_for(self.depth_items)
+            self._start_workers(self._wanted_workers)
+        self._apply_state()
+        self._reader.on_change()
 
-    def _report(self, error: Exception | None) -> None:
+    def _log_storage_state(self, error: Exception | None) -> None:
         if isinstance(error, Throttled):
             log.debug("Storage is throttling queue %r", self._name)
             return

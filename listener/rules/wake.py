@@ -1,10 +1,14 @@
 """Decides when to read a queue, when to count it, and when to sleep. No I/O.
 
+A *reason* is anything that says a shard may have work: a trigger, a link-up, a due time. Reasons
+are numbered, so that a request can tell which ones came before it began. A *look* is what a
+watching listener does on its timer: a read of the shards that may have work, and then a count.
+
 Invariants:
-- A reason to wake makes its shards hot. While workers run, a shard stays hot until a read that
-  began after the reason finds it empty.
+- While workers run, a shard with a reason stays in `to_read` until a read that began after that
+  reason finds it empty.
 - The only way to ASLEEP is a count of zero on every shard, begun after the latest reason and after
-  every cover had ended, with the link up and nothing in hand.
+  every cover had ended, with the link up and no item running.
 - WORKING needs a worker. WATCHING has none, and always has a look under way or to come.
 """
 
@@ -22,7 +26,7 @@ _LONGEST_WAIT_IN_COVER = 0.2
 _LONGEST_WATCH = 60.0
 _RECOUNT_INTERVAL = 1.0
 _SEARCH_INTERVAL = 60.0
-_SPARE_WORKER_TIMEOUT = 3
+_SPARE_WORKER_EMPTY_READS = 3
 
 
 class State(StrEnum):
@@ -45,38 +49,38 @@ class Step(Enum):
     COUNT = auto()
 
 
-class Ticket(NamedTuple):
-    """When a request began, by the clock and among the reasons."""
+class Request(NamedTuple):
+    """A read or a count: when it began, and the number of the latest reason at that time."""
 
     began: float
-    serial: int
+    latest_reason: int
     shard: int = 0
     search: bool = False
     """The count must also find shards that others have created."""
 
 
 class Wake:
-    """Starts out working, with the link unproven."""
+    """Starts out working, with the bus link down."""
 
     def __init__(
-        self, pace: ReadOptions, shards: int, *, lease: float, poll: float | None, now: float
+        self, options: ReadOptions, shards: int, *, lease: float, poll: float | None, now: float
     ) -> None:
-        self._pace, self._poll = pace, poll or math.inf
-        shortest = pace.idle.first
+        self._options, self._poll = options, poll or math.inf
+        shortest = options.idle.first
         self._in_cover = Backoff(
-            shortest, min(pace.idle.longest, max(shortest, _LONGEST_WAIT_IN_COVER))
+            shortest, min(options.idle.longest, max(shortest, _LONGEST_WAIT_IN_COVER))
         )
         self._watch = Backoff(1, min(lease, _LONGEST_WATCH, self._poll))
         self.state = State.WORKING
         self.shards = shards
         self.link_is_up = False
-        self.serial = 0
-        self.hot = dict.fromkeys(range(shards), 0)
-        """Shards to read, next first, each with the serial of its latest reason."""
-        self._covered_until = self._read_until = self._swept_at = -math.inf
+        self.latest_reason = 0
+        self.to_read = dict.fromkeys(range(shards), 0)
+        """Shards to read, next first, each with the number of its latest reason."""
+        self._covered_until = self._read_until = self._read_all_at = -math.inf
         self._last_work = self._counted_at = -math.inf
-        self._warm: set[int] = set()
-        self._stocked: list[int] = []
+        self._had_work: set[int] = set()
+        self._not_empty: list[int] = []
         self._due = DueTimes()
         self._look_at, self._looks = math.inf, 0
         self._count_wanted, self._finds_since_count = False, 0
@@ -84,12 +88,12 @@ class Wake:
         self._search_until: float | None = math.inf
 
     def trigger(self, event: CloudQueueWorkDetectedTriggerEvent, now: float) -> None:
-        self.shards = max(self.shards, event.shards, max(event.stored_on, default=0) + 1)
+        self.shards = max(self.shards, event.shards)
         named = event.stored_on or range(self.shards)
-        if last_due := max(event.due_in, event.due_until):
+        if event.due_until:
             self._extend_cover(now, event.cover, reading=False)
             shards = range(self.shards) if event.cover else named
-            self.expect(now + event.due_in, now + last_due, shards)
+            self.expect(now + event.due_in, now + event.due_until, shards)
         else:
             self._extend_cover(now, event.cover, reading=True)
             self._wake(named)
@@ -113,15 +117,15 @@ class Wake:
 
     def expect(self, first: float, last: float, shards: Iterable[int]) -> None:
         """Hidden messages will appear between these times."""
-        self.serial += 1
+        self.latest_reason += 1
         self._due.add(first, last, shards)
         if self.state is State.ASLEEP:
             self.state = State.WATCHING
 
-    def given_back(self, shard: int) -> None:
+    def released(self, shard: int) -> None:
         self._wake([shard])
 
-    def hands_empty(self, now: float) -> None:
+    def all_settled(self, now: float) -> None:
         """This listener has settled all it held, which may be all that the count saw."""
         if self.state is State.WATCHING:
             self._look_at, self._looks = now, 0
@@ -133,99 +137,99 @@ class Wake:
         if self._look_at <= now:
             self._look_at = now + self._poll if self.state is State.ASLEEP else math.inf
             complete = self.link_is_up and self._poll == math.inf
-            self._look((complete and self._stocked) or range(self.shards))
+            self._look((complete and self._not_empty) or range(self.shards))
         if self._search_at <= now:
             self._search_at, self._count_wanted = now + _SEARCH_INTERVAL, True
-        if self.hot and self.state is not State.WORKING:
+        if self.to_read and self.state is not State.WORKING:
             return Step.READ
         if self._count_wanted:
             return Step.COUNT
         return min(self._look_at, self._due.next_at, self._search_at) - now
 
-    def begin_read(self, now: float) -> Ticket:
-        if not self.hot:
-            anywhere = self._swept_at < self._read_until or not self.link_is_up
-            shards = range(self.shards) if anywhere or not self._warm else sorted(self._warm)
-            self.hot, self._swept_at = dict.fromkeys(shards, self.serial), now
-        shard = next(iter(self.hot))
-        self.hot[shard] = self.hot.pop(shard)
-        return Ticket(now, self.serial, shard)
+    def begin_read(self, now: float) -> Request:
+        if not self.to_read:
+            anywhere = self._read_all_at < self._read_until or not self.link_is_up
+            shards = range(self.shards) if anywhere or not self._had_work else sorted(self._had_work)
+            self.to_read, self._read_all_at = dict.fromkeys(shards, self.latest_reason), now
+        shard = next(iter(self.to_read))
+        self.to_read[shard] = self.to_read.pop(shard)
+        return Request(now, self.latest_reason, shard)
 
-    def end_read(self, ticket: Ticket, found: Found, now: float) -> None:
+    def end_read(self, request: Request, found: Found, now: float) -> None:
         if found is Found.WORK:
             self._last_work, self._looks = now, 0
-            self._warm.add(ticket.shard)
-            self.hot.setdefault(ticket.shard, self.serial)
+            self._had_work.add(request.shard)
+            self.to_read.setdefault(request.shard, self.latest_reason)
             self._work()
             self._finds_since_count += 1
             if self._finds_since_count > 1 and now - self._counted_at >= _RECOUNT_INTERVAL:
                 self._count_wanted = True
             return
-        # A look need not insist: the count that follows it decides.
+        # A look does not repeat a failed read, because the count that follows it decides.
         gave_up = found is Found.FAILED and self.state is not State.WORKING
-        reason = self.hot.get(ticket.shard, 0)
-        if (found is Found.NOTHING or gave_up) and self._came_after(ticket, reason):
-            self.hot.pop(ticket.shard, None)
+        reason = self.to_read.get(request.shard, 0)
+        if (found is Found.NOTHING or gave_up) and self._came_after(request, reason):
+            self.to_read.pop(request.shard, None)
 
-    def rest(self, now: float, idle: int, workers: int, chosen: float | None) -> float | None:
-        """How long a worker waits after `idle` fruitless reads in a row; None if it leaves."""
-        if workers > 1 and idle >= _SPARE_WORKER_TIMEOUT:
+    def backoff(self, now: float, idle: int, workers: int, chosen: float | None) -> float | None:
+        """How long a worker waits after `idle` empty reads in a row; None if it leaves."""
+        if workers > 1 and idle >= _SPARE_WORKER_EMPTY_READS:
             return None
-        backoff = self._in_cover if now < self._read_until and not self.hot else self._pace.idle
+        backoff = self._in_cover if now < self._read_until and not self.to_read else self._options.idle
         delay = backoff.delay(idle) if chosen is None else chosen
-        if self.hot or not self.link_is_up:
+        if self.to_read or not self.link_is_up:
             return delay
-        leave_at = max(self._last_work + self._pace.max_idle, self._read_until)
-        if now >= leave_at and self._swept_at >= self._read_until:
+        leave_at = max(self._last_work + self._options.max_idle, self._read_until)
+        if now >= leave_at and self._read_all_at >= self._read_until:
             return None
         return min(delay, max(0, leave_at - now))
 
     def workers_left(self) -> None:
-        if not self.hot:
+        if not self.to_read:
             self.state, self._count_wanted = State.WATCHING, True
-            self._warm.clear()
+            self._had_work.clear()
 
     @property
     def count_wanted(self) -> bool:
         return self._count_wanted
 
-    def begin_count(self, now: float) -> Ticket:
+    def begin_count(self, now: float) -> Request:
         self._count_wanted, self._finds_since_count, self._counted_at = False, 0, now
-        return Ticket(now, self.serial, search=self._search_until is not None)
+        return Request(now, self.latest_reason, search=self._search_until is not None)
 
     def end_count(
-        self, ticket: Ticket, counts: Sequence[int] | None, now: float, *, busy: bool = False
+        self, request: Request, counts: Sequence[int] | None, now: float, *, busy: bool = False
     ) -> None:
-        """`counts` is None if the count failed. A `busy` listener still has work in hand."""
-        self._stocked = [shard for shard, count in enumerate(counts or ()) if count]
+        """`counts` is None if the count failed. A `busy` listener still has items running."""
+        self._not_empty = [shard for shard, count in enumerate(counts or ()) if count]
         if counts is not None:
             self.shards = max(self.shards, len(counts))
-            if ticket.search and ticket.began >= (self._search_until or -math.inf):
+            if request.search and request.began >= (self._search_until or -math.inf):
                 self._search_until = None
-        empty = counts is not None and not self._stocked
+        empty = counts is not None and not self._not_empty
         if self.state is State.WORKING:
-            self._look([shard for shard in self._stocked if shard not in self.hot])
-        elif empty and not busy and self._may_sleep(ticket):
+            self._look([shard for shard in self._not_empty if shard not in self.to_read])
+        elif empty and not busy and self._may_sleep(request):
             self.state, self._count_wanted, self._looks = State.ASLEEP, False, 0
             self._due, self._look_at = DueTimes(), now + self._poll
         else:
             self._looks += 1
             self._look_at = now + (self._watch.delay(self._looks) if self._looks > 1 else 1)
             if not self.link_is_up:
-                self._look_at = min(self._look_at, now + self._pace.idle.longest)
-            elif ticket.began < self._covered_until:
+                self._look_at = min(self._look_at, now + self._options.idle.longest)
+            elif request.began < self._covered_until:
                 self._look_at = min(self._look_at, self._covered_until)
 
-    def _may_sleep(self, count: Ticket) -> bool:
+    def _may_sleep(self, count: Request) -> bool:
         return (
             self.link_is_up
             and self._search_until is None
-            and self._came_after(count, self.serial)
+            and self._came_after(count, self.latest_reason)
             and count.began >= self._covered_until
         )
 
-    def _came_after(self, request: Ticket, reason: int) -> bool:
-        return request.serial >= reason
+    def _came_after(self, request: Request, reason: int) -> bool:
+        return request.latest_reason >= reason
 
     def _extend_cover(self, now: float, cover: float, *, reading: bool) -> None:
         if cover:
@@ -234,7 +238,7 @@ class Wake:
                 self._read_until = max(self._read_until, now + cover)
 
     def _wake(self, shards: Iterable[int]) -> None:
-        self._heat(shards)
+        self._mark_to_read(shards)
         self._looks = 0
         self._work()
 
@@ -243,11 +247,11 @@ class Wake:
             self.state, self._look_at, self._count_wanted = State.WORKING, math.inf, False
 
     def _look(self, shards: Iterable[int]) -> None:
-        self._heat(shards)
+        self._mark_to_read(shards)
         if self.state is State.WATCHING:
             self._count_wanted = True
 
-    def _heat(self, shards: Iterable[int]) -> None:
-        if heated := dict.fromkeys(shards, self.serial + 1):
-            self.serial += 1
-            self.hot.update(heated)
+    def _mark_to_read(self, shards: Iterable[int]) -> None:
+        if marked := dict.fromkeys(shards, self.latest_reason + 1):
+            self.latest_reason += 1
+            self.to_read.update(marked)

@@ -17,15 +17,15 @@ def trigger(**fields):
 
 
 def read(wake, now, found=Found.NOTHING):
-    ticket = wake.begin_read(now)
-    wake.end_read(ticket, found, now)
-    return ticket.shard
+    request = wake.begin_read(now)
+    wake.end_read(request, found, now)
+    return request.shard
 
 
 def sweep(wake, now):
     """Find nothing on each shard that is to be read. Gives those shards."""
     shards = [read(wake, now)]
-    while wake.hot:
+    while wake.to_read:
         shards.append(read(wake, now))
     return shards
 
@@ -77,7 +77,7 @@ REASONS = {
     "the link coming up": lambda wake: wake.link_up(NOW),
     "the link going down": lambda wake: wake.link_down(NOW),
     "start": lambda wake: wake.start(NOW),
-    "an item given back": lambda wake: wake.given_back(0),
+    "an item given back": lambda wake: wake.released(0),
 }
 every_reason = pytest.mark.parametrize("reason", REASONS.values(), ids=REASONS)
 
@@ -95,35 +95,35 @@ def test_asleep_it_has_nothing_to_do_ever():
 def test_a_reason_wakes_it(reason):
     wake = asleep()
     reason(wake)
-    assert (wake.state, list(wake.hot)) == (State.WORKING, [0])
+    assert (wake.state, list(wake.to_read)) == (State.WORKING, [0])
 
 
 @every_reason
 def test_a_reason_during_a_read_causes_another(reason):
     wake = asleep()
     wake.trigger(trigger(), NOW)
-    ticket = wake.begin_read(NOW)
+    request = wake.begin_read(NOW)
     reason(wake)
-    wake.end_read(ticket, Found.NOTHING, NOW)
+    wake.end_read(request, Found.NOTHING, NOW)
     wake.workers_left()
-    assert (wake.state, list(wake.hot)) == (State.WORKING, [0])
+    assert (wake.state, list(wake.to_read)) == (State.WORKING, [0])
 
 
 @every_reason
 def test_a_count_that_a_reason_overtook_is_no_leave_to_sleep(reason):
     wake = about_to_count()
-    ticket = wake.begin_count(NOW)
+    request = wake.begin_count(NOW)
     reason(wake)
     dismiss(wake, NOW + 60)
-    wake.end_count(ticket, [0], NOW + 60)
+    wake.end_count(request, [0], NOW + 60)
     assert wake.state is State.WATCHING
 
 
 def test_a_delayed_trigger_during_a_count_prevents_sleep():
     wake = about_to_count()
-    ticket = wake.begin_count(NOW)
+    request = wake.begin_count(NOW)
     wake.trigger(trigger(due_in=60), NOW)
-    wake.end_count(ticket, [0], NOW)
+    wake.end_count(request, [0], NOW)
     assert wake.state is State.WATCHING
 
 
@@ -151,7 +151,7 @@ def test_a_shard_is_read_until_it_is_found_empty(found, again):
     wake = asleep()
     wake.trigger(trigger(), NOW)
     read(wake, NOW, found)
-    assert bool(wake.hot) == again
+    assert bool(wake.to_read) == again
 
 
 def test_busy_shards_take_turns():
@@ -190,7 +190,7 @@ def test_how_long_a_worker_rests(cover, found, after, idle, workers, longest):
     read(wake, NOW, found)
     sweep(wake, NOW)
     sweep(wake, NOW + after)
-    rest = wake.rest(NOW + after, idle, workers, None)
+    rest = wake.backoff(NOW + after, idle, workers, None)
     assert rest is None if longest is None else 0.75 * longest <= rest <= longest
 
 
@@ -198,21 +198,21 @@ def test_a_worker_reads_once_more_after_a_cover_has_ended():
     wake = asleep()
     wake.trigger(trigger(cover=2), NOW)
     sweep(wake, NOW + 1.9)
-    assert wake.rest(NOW + 2.1, 9, 1, None) == 0
+    assert wake.backoff(NOW + 2.1, 9, 1, None) == 0
 
 
 def test_a_hook_may_choose_the_rest():
     wake = asleep()
     wake.start(NOW)
     sweep(wake, NOW)
-    assert wake.rest(NOW, 1, 1, 3) == 3
+    assert wake.backoff(NOW, 1, 1, 3) == 3
 
 
 def test_while_the_link_is_down_a_worker_polls():
     wake = asleep()
     wake.link_down(NOW)
     sweep(wake, NOW)
-    assert 1.5 <= wake.rest(NOW + 3600, 30, 1, None) <= 2
+    assert 1.5 <= wake.backoff(NOW + 3600, 30, 1, None) <= 2
 
 
 def test_while_the_link_is_down_it_polls_even_with_no_worker():
@@ -259,9 +259,9 @@ def test_after_a_gap_in_the_link_it_searches_for_shards_until_the_cover_is_over(
     wake.link_up(NOW)
     searched = []
     for after in (1, MAX_COVER, MAX_COVER + 1):
-        ticket = wake.begin_count(NOW + after)
-        wake.end_count(ticket, [0, 0, 1], NOW + after)
-        searched.append(ticket.search)
+        request = wake.begin_count(NOW + after)
+        wake.end_count(request, [0, 0, 1], NOW + after)
+        searched.append(request.search)
     assert (searched, wake.shards) == ([True, True, False], 3)
 
 
@@ -299,7 +299,7 @@ def test_what_follows_a_look(found, state, next_is_count):
 def test_it_looks_at_once_when_it_has_settled_all_it_held():
     wake = about_to_count()
     count(wake, NOW, [1])
-    wake.hands_empty(NOW)
+    wake.all_settled(NOW)
     assert wake.step(NOW) is Step.READ
 
 
@@ -326,7 +326,7 @@ def test_steady_work_on_one_shard_does_not_starve_another():
     read(wake, NOW, Found.WORK)
     assert wake.step(NOW) is Step.COUNT
     count(wake, NOW, [500, 1])
-    assert list(wake.hot) == [0, 1]
+    assert list(wake.to_read) == [0, 1]
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,13 @@ from triggers._runtime.log import get_logger
 log = get_logger("wakeq")
 
 R = TypeVar("R")
+OnError = Callable[[BaseException], None]
 
 
 class Tasks:
     """Owns background tasks, so that none is collected, outlives its owner or fails unseen."""
 
-    def __init__(self, on_error: Callable[[BaseException], None] | None = None) -> None:
+    def __init__(self, on_error: OnError | None = None) -> None:
         self._running: dict[asyncio.Task[Any], None] = {}
         self._on_error = on_error
 
