@@ -1,74 +1,75 @@
 """Publishes and observes events, for programs that need no queue."""
 
 import asyncio
-import contextlib
 import functools
-import os
-import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable
+from contextvars import copy_context
 from typing import Any, Self
 
 from pydantic import BaseModel
 
-from triggers._runtime.forks import never_finalize
-from triggers._runtime.loop_thread import block_on, close_unattended
-from triggers._runtime.tasks import Signal, Tasks
+from triggers._runtime.blocking import BlockingClient, blocking
+from triggers._runtime.forks import PerProcess
+from triggers._runtime.tasks import Tasks
 from triggers._runtime.user_code import FiberLike
-from triggers.audience import ObserverSet, checked_types, subjects_of
-from triggers.bus import Bus
-from triggers.channel import Channel, Reception
-from triggers.errors import ConfigurationError, Unavailable
-from triggers.observers import Observer, Subscription
+from triggers.bus import BusAddress
+from triggers.channel import Channel
+from triggers.errors import ConfigurationError
+from triggers.observers import Observer, ObserverSet, Subscription, checked_types, subjects_of
+from triggers.router import TriggerRouter
 from triggers.settings import BusSetting, choose_bus
 
 _SUBSCRIBE_TIMEOUT = 30
-_CLOSED = "this event bus is closed"
 
-_observed_buses: set["EventBus"] = set()  # Observers go on when their bus's variable has gone.
+# This keeps observers running after the program has dropped its last reference to their bus.
+_observed_buses: set["EventBus"] = set()
 
 
-class _Hearing:
-    """One subscription to the bus, and the observers that it serves."""
+class _Connection:
+    """One process's connection to the bus, and its subscriptions."""
 
-    def __init__(self, bus: Bus, observed: Container[str]) -> None:
-        self.audience = ObserverSet()
-        self.subjects: frozenset[str] | None = frozenset()
-        self.failure: BaseException | None = None
-        self._heard = Signal()
-        self._reception = Reception(bus, self.audience, sink=lambda _: self._heard.notify())
-        self._reception.observed_elsewhere = observed
-        self._listening = Tasks(self._fail)
+    def __init__(self, address: BusAddress) -> None:
+        self.channel = Channel(address.connect())
+        self._routers: list[TriggerRouter] = []
+        self._type_names: set[str] = set()
+        self._failure_reports = Tasks()
 
-    def serves(self, subjects: frozenset[str] | None) -> bool:
-        matches = self.subjects is None or (subjects is not None and subjects <= self.subjects)
-        return matches and not self.failure
+    async def subscribe(
+        self,
+        observer: Observer[Any] | Callable[[Any], object],
+        event_types: tuple[type[BaseModel], ...],
+        fiber: FiberLike | None,
+    ) -> Subscription:
+        # Widening a subscription would make its observers miss events, so event types that no
+        # subscription matches yet get a new one.
+        subjects = subjects_of(checked_types(event_types))
+        router = next((r for r in self._routers if r.matches(subjects) and not r.failure), None)
+        observers = router.observers if router else ObserverSet()
+        subscription = observers.add(observer, event_types, fiber, copy_context())
+        self._type_names.update(event_type.__name__ for event_type in event_types)
+        router = router or self._start_router(observers)
+        try:
+            await router.until_live(_SUBSCRIBE_TIMEOUT)
+        except BaseException:
+            subscription.dispose()
+            raise
+        return subscription
 
-    def start(self) -> None:
-        self.subjects = self.audience.subjects()
-        self._listening.spawn(self._reception.run())
+    def _start_router(self, observers: ObserverSet) -> TriggerRouter:
+        def report(error: BaseException) -> None:
+            self._failure_reports.spawn(observers.finish(error))
 
-    async def until_live(self) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_SUBSCRIBE_TIMEOUT):
-                while not self._reception.is_current() and not self.failure:
-                    await self._heard.wait()
-        if not self._reception.is_current():
-            raise self.failure or Unavailable(f"The bus did not answer in {_SUBSCRIBE_TIMEOUT} s")
-
-    def _fail(self, error: BaseException) -> None:
-        self.failure = error
-        self._heard.notify()
-        self._listening.spawn(self.audience.finish(error))
+        router = TriggerRouter(self.channel.bus, observers, report, other_types=self._type_names)
+        self._routers.append(router)
+        router.start()
+        return router
 
     async def close(self, *, tell_observers: bool) -> None:
-        if self.failure:
-            await self._listening.join()
-            return
-        self.failure = RuntimeError(_CLOSED)
-        self._heard.notify()
-        await self._listening.cancel()
+        await asyncio.gather(*(router.close() for router in self._routers))
         if tell_observers:
-            await self.audience.finish()
+            await asyncio.gather(*(r.observers.finish() for r in self._routers if not r.failure))
+        await self._failure_reports.join()
+        await self.channel.bus.close()
 
 
 class AsyncEventBus:
@@ -85,30 +86,17 @@ class AsyncEventBus:
         address = choose_bus(bus, topic=topic, credential=credential, websockets=websockets)
         if address is None:
             raise ConfigurationError("Events need a bus, and the bus is set to none")
-        self._address = address
+        # A forked child gets its own connection, and none of its parent's observers.
+        self._connections = PerProcess(functools.partial(_Connection, address))
         self._closed = False
-        self._connect()
 
-    def _connect(self) -> None:
-        self._pid = os.getpid()
-        self._channel = Channel(self._address.connect())
-        self._hearings: list[_Hearing] = []
-        self._observed: set[str] = set()
-
-    def _leave_parent(self) -> None:
-        """A forked child gets its own connection, and none of its parent's observers."""
-        if self._pid != os.getpid():
-            never_finalize((self._channel, self._hearings))
-            self._connect()
-
-    def _prepare(self) -> None:
+    def _connection(self) -> _Connection:
         if self._closed:
-            raise RuntimeError(_CLOSED)
-        self._leave_parent()
+            raise RuntimeError("this event bus is closed")
+        return self._connections.get()
 
     async def publish(self, event: BaseModel) -> None:
-        self._prepare()
-        await self._channel.send(event, attempts=5)
+        await self._connection().channel.send(event, attempts=5)
 
     async def subscribe(
         self,
@@ -117,22 +105,7 @@ class AsyncEventBus:
         fiber: FiberLike | None = None,
     ) -> Subscription:
         """Observe these event types, or every trigger. Returns once the subscription is live."""
-        self._prepare()
-        # Widening a subscription leaves a gap, so new event types get one of their own.
-        subjects = subjects_of(checked_types(event_types))
-        hearing = next((known for known in self._hearings if known.serves(subjects)), None)
-        hearing = hearing or _Hearing(self._channel.bus, self._observed)
-        subscription = hearing.audience.subscribe(observer, *event_types, fiber=fiber)
-        self._observed.update(event_type.__name__ for event_type in event_types)
-        if hearing not in self._hearings:
-            self._hearings.append(hearing)
-            hearing.start()
-        try:
-            await hearing.until_live()
-        except BaseException:
-            subscription.dispose()
-            raise
-        return subscription
+        return await self._connection().subscribe(observer, event_types, fiber)
 
     async def close(self) -> None:
         """Let observers catch up, tell them that no more is coming, and disconnect."""
@@ -140,10 +113,8 @@ class AsyncEventBus:
 
     async def _close(self, *, tell_observers: bool) -> None:
         if not self._closed:
-            self._closed = True
-            self._leave_parent()
-            await asyncio.gather(*(h.close(tell_observers=tell_observers) for h in self._hearings))
-            await self._channel.bus.close()
+            connection, self._closed = self._connection(), True
+            await connection.close(tell_observers=tell_observers)
 
     async def __aenter__(self) -> Self:
         return self
@@ -152,7 +123,7 @@ class AsyncEventBus:
         await self.close()
 
 
-class EventBus:
+class EventBus(BlockingClient[AsyncEventBus]):
     """`AsyncEventBus`, blocking."""
 
     def __init__(
@@ -163,13 +134,11 @@ class EventBus:
         credential: object = None,
         websockets: bool = False,
     ) -> None:
-        self._bus = AsyncEventBus(bus, topic=topic, credential=credential, websockets=websockets)
-        # No thread may start at exit, so observers are not told then.
-        close = functools.partial(self._bus._close, tell_observers=False)
-        weakref.finalize(self, close_unattended, close)
+        client = AsyncEventBus(bus, topic=topic, credential=credential, websockets=websockets)
+        # Telling observers takes a thread, and Python starts no thread at exit.
+        super().__init__(client, finalize=functools.partial(client._close, tell_observers=False))
 
-    def publish(self, event: BaseModel) -> None:
-        block_on(self._bus.publish(event))
+    publish = blocking(AsyncEventBus.publish)
 
     def subscribe(
         self,
@@ -177,16 +146,10 @@ class EventBus:
         *event_types: type[BaseModel],
         fiber: FiberLike | None = None,
     ) -> Subscription:
-        subscription = block_on(self._bus.subscribe(observer, *event_types, fiber=fiber))
+        subscription = self._wait(self._client.subscribe(observer, *event_types, fiber=fiber))
         _observed_buses.add(self)
         return subscription
 
     def close(self) -> None:
-        block_on(self._bus.close())
+        super().close()
         _observed_buses.discard(self)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()

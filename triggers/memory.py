@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Collection
+from contextvars import Context, copy_context
 from typing import NamedTuple, Self
 
 from triggers._runtime.loop_thread import call_on
@@ -13,6 +14,7 @@ class _Subscriber(NamedTuple):
     subjects: frozenset[str] | None
     receiver: Receiver
     loop: asyncio.AbstractEventLoop
+    context: Context
 
 
 class MemoryBus:
@@ -28,19 +30,20 @@ class MemoryBus:
         """There is nothing to open."""
 
     async def send(self, subject: str, body: bytes) -> None:
-        for key, (subjects, _, loop) in self._subscribers.copy().items():
+        for key, (subjects, _, loop, _) in self._subscribers.copy().items():
             if subjects is None or subject in subjects:
                 call_on(loop, functools.partial(self._deliver, key, body))
         await asyncio.sleep(0)  # Like any real bus, let receivers keep up with a busy sender.
 
     def _deliver(self, key: object, body: bytes) -> None:
         if subscriber := self._subscribers.get(key):
-            subscriber.receiver.on_message(body)
+            # The loop calls this in the sender's context, which must not reach the receiver.
+            subscriber.context.run(subscriber.receiver.on_message, body)
 
     async def subscribe(self, subjects: Collection[str] | None, receiver: Receiver) -> None:
         key, loop = object(), asyncio.get_running_loop()
         wanted = None if subjects is None else frozenset(subjects)
-        self._subscribers[key] = _Subscriber(wanted, receiver, loop)
+        self._subscribers[key] = _Subscriber(wanted, receiver, loop, copy_context())
         try:
             receiver.on_link_up()
             await loop.create_future()

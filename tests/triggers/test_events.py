@@ -10,9 +10,9 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from tests.triggers.recording import Deployed, trigger
 from triggers import CloudQueueWorkDetectedTriggerEvent, LinkUp, MemoryBus
-from triggers.audience import ObserverSet
-from triggers.channel import Reception
 from triggers.events import event_in, seal, subject_of, unseal
+from triggers.observers import ObserverSet
+from triggers.router import TriggerRouter
 
 
 def envelope(extra="", type="CloudQueueWorkDetectedTriggerEvent", version=1):
@@ -21,10 +21,10 @@ def envelope(extra="", type="CloudQueueWorkDetectedTriggerEvent", version=1):
 
 
 def decode(body, *observed):
-    events, audience = [], ObserverSet()
-    audience.subscribe(print, *observed)
-    audience.deliver = lambda event: None
-    Reception(MemoryBus(), audience, sink=events.append).on_message(body)
+    events, observers = [], ObserverSet()
+    observers.subscribe(print, *observed)
+    observers.deliver = lambda event: None
+    TriggerRouter(MemoryBus(), observers, pytest.fail, events.append).on_message(body)
     return events
 
 

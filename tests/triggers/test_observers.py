@@ -1,28 +1,27 @@
-"""Observers, the audience that feeds them, and the reception that feeds it."""
+"""How events reach observers, and how a channel resends them."""
 
 import asyncio
 import concurrent.futures
 import threading
-import time
 
 import pytest
 
 from listener.fibers import LoopFiber, PoolFiber, StubFiber, ThreadFiber
 from tests.triggers.recording import Deployed, Diary, Scaled, running, trigger, until
-from triggers import LinkDown, LinkUp, MemoryBus, Throttled, Unavailable, audience, channel
+from triggers import MemoryBus, Throttled, Unavailable, channel, observers
 from triggers._runtime.backoff import Backoff
-from triggers.audience import ObserverSet
-from triggers.channel import Channel, Reception
+from triggers.channel import Channel
+from triggers.observers import ObserverSet
 
 EVENTS = [Deployed(version=number) for number in range(5)]
 
 
 async def play(observer, **options):
-    crowd = ObserverSet()
-    crowd.subscribe(observer, Deployed, **options)
+    observer_set = ObserverSet()
+    observer_set.subscribe(observer, Deployed, **options)
     for event in EVENTS:
-        crowd.deliver(event)
-    await crowd.finish(patience=30)
+        observer_set.deliver(event)
+    await observer_set.finish(timeout=30)
 
 
 async def test_functions_and_objects_blocking_or_async_all_observe():
@@ -68,30 +67,30 @@ async def test_a_stuck_or_failing_observer_holds_up_no_other():
     class Hopeless:
         on_next = on_error = on_completed = staticmethod(lambda *args: 1 / 0)
 
-    crowd, diary, gate = ObserverSet(), Diary(), threading.Event()
+    observer_set, diary, gate = ObserverSet(), Diary(), threading.Event()
     for observer in (lambda event: gate.wait(), Hopeless(), diary):
-        crowd.subscribe(observer, Deployed)
+        observer_set.subscribe(observer, Deployed)
     for event in EVENTS:
-        crowd.deliver(event)
+        observer_set.deliver(event)
     await until(lambda: diary.events == EVENTS)
     gate.set()
-    await crowd.finish()
+    await observer_set.finish()
     assert diary.completions == 1
 
 
 async def test_a_disposed_observer_hears_no_more():
-    crowd, diary = ObserverSet(), Diary()
-    with crowd.subscribe(diary, Deployed) as subscription:
-        crowd.deliver(EVENTS[0])
+    observer_set, diary = ObserverSet(), Diary()
+    with observer_set.subscribe(diary, Deployed) as subscription:
+        observer_set.deliver(EVENTS[0])
         await until(lambda: diary.events)
     subscription.dispose()
-    crowd.deliver(EVENTS[1])
-    await crowd.finish()
-    assert (diary.events, diary.completions, crowd.types()) == (EVENTS[:1], 0, [])
+    observer_set.deliver(EVENTS[1])
+    await observer_set.finish()
+    assert (diary.events, diary.completions, observer_set.types()) == (EVENTS[:1], 0, [])
 
 
 async def test_an_observer_far_behind_misses_events_with_one_warning(monkeypatch, caplog):
-    monkeypatch.setattr(audience, "MAX_UNREAD_EVENTS", 2)
+    monkeypatch.setattr(observers, "MAX_UNREAD_EVENTS", 2)
     diary = Diary()
     await play(diary)
     assert diary.events == EVENTS[:2]
@@ -129,41 +128,6 @@ async def test_an_async_observer_on_a_fiber_that_cannot_await_is_told_so(kind):
 def test_a_wrong_subscription_says_what_is_wrong(args, options, advice):
     with pytest.raises(TypeError, match=advice):
         ObserverSet().subscribe(*args, **options)
-
-
-async def test_a_reception_widens_for_a_new_queue_and_reports_the_gap():
-    bus, subjects, heard = MemoryBus(), [], []
-    reception = Reception(bus, ObserverSet(), lambda: subjects, heard.append)
-    async with running(reception.run()):
-        await until(reception.is_current)
-        await Channel(bus).send(trigger(payload_size=1))
-        subjects.append("acct/jobs")
-        assert not reception.is_current()
-        reception.refresh()
-        await until(reception.is_current)
-        await Channel(bus).send(trigger(payload_size=2))
-        await until(lambda: len(heard) == 4)
-    assert [type(event) for event in heard[:3]] == [LinkUp, LinkDown, LinkUp]
-    assert heard[3] == trigger(payload_size=2)
-
-
-async def test_a_long_pause_counts_as_a_link_up():
-    loop, heard = asyncio.get_running_loop(), []
-    reception = Reception(MemoryBus(), ObserverSet(), sink=heard.append)
-    async with running(reception.run()):
-        await until(reception.is_current)
-        loop.wall_time = lambda: time.time() + 3600
-        reception.refresh()
-        await until(lambda: len(heard) == 2)
-    assert heard == [LinkUp(), LinkUp()]
-
-
-def test_one_outage_is_logged_once(caplog):
-    reception = Reception(MemoryBus(), ObserverSet())
-    reception.on_link_down("refused\n")
-    reception.on_link_down("refused again")
-    [line] = caplog.messages
-    assert line.endswith("refused\\n")
 
 
 async def test_a_channel_resends_only_as_often_as_it_is_told(monkeypatch):
