@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Self
 from urllib.parse import SplitResult, parse_qs, urlsplit
 
-from pubsub.stores.base import BlobStore, QueueStore
 from triggers._runtime.credentials import as_async
 from triggers.errors import ConfigurationError
 
@@ -33,7 +32,7 @@ _PARTS = {
 
 
 @dataclass(frozen=True)
-class AzureStorage:
+class Account:
     """An account. Exactly one of `key`, `sas` and `credential` is set."""
 
     account: str
@@ -64,12 +63,6 @@ class AzureStorage:
         if any(url.scheme != "https" for url in (queue_url, blob_url) if url):
             raise _mistake("must use https, or the credential's tokens would travel in the clear")
         return cls(account, queues, blobs, credential=credential)
-
-    def connect(self, *, create: bool = True) -> tuple[QueueStore, BlobStore]:
-        from pubsub.stores.azure.blobs import AzureBlobs
-        from pubsub.stores.azure.queues import AzureQueues
-
-        return AzureQueues(self), AzureBlobs(self, create)
 
 
 def _mistake(problem: str) -> ConfigurationError:

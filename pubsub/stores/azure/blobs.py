@@ -12,10 +12,9 @@ from azure.core.exceptions import AzureError
 
 from pubsub.errors import BlobNotFound
 from pubsub.stores import rules
-from pubsub.stores.azure.access import sdk_credential
-from pubsub.stores.azure.account import AzureStorage
-from pubsub.stores.azure.refusals import AlreadyExists, ContainerNotFound, explain
-from pubsub.stores.azure.transport import Transport, request_options
+from pubsub.stores.azure.account import Account
+from pubsub.stores.azure.errors import AlreadyExists, ContainerNotFound, explain
+from pubsub.stores.azure.transport import Transport, request_options, sdk_credential
 from pubsub.stores.base import Blob
 from triggers._runtime.pool import ThreadPool
 from triggers.errors import ConfigurationError, Unavailable
@@ -30,7 +29,7 @@ _ONE_REQUEST = 2**31  # The SDK moves anything smaller whole.
 
 
 class AzureBlobs:
-    def __init__(self, storage: AzureStorage, create: bool) -> None:
+    def __init__(self, storage: Account, create: bool) -> None:
         self._storage, self._may_create = storage, create
         self._client: ContainerClient | None = None
 

@@ -1,17 +1,24 @@
 """The `QueueStore` on azure-storage-queue."""
 
 import contextlib
+import functools
+import time
+from email.utils import formatdate
 from typing import Any
 
 from azure.core.exceptions import ResourceExistsError
-from azure.storage.queue.aio import QueueClient
+from azure.core.pipeline.policies import AsyncHTTPPolicy
+from azure.storage.queue.aio import QueueClient, QueueServiceClient
 
 from pubsub.stores import rules
-from pubsub.stores.azure.access import sdk_credential
-from pubsub.stores.azure.account import AzureStorage
-from pubsub.stores.azure.pipeline import short_pipeline
-from pubsub.stores.azure.refusals import AlreadyExists
-from pubsub.stores.azure.transport import Transport, request_options
+from pubsub.stores.azure.account import Account
+from pubsub.stores.azure.errors import AlreadyExists, explain
+from pubsub.stores.azure.transport import (
+    Transport,
+    request_options,
+    sdk_credential,
+    short_pipeline_options,
+)
 from pubsub.stores.base import Message
 from triggers.errors import Unavailable
 
@@ -23,10 +30,15 @@ _NEVER_EXPIRES = -1
 
 
 class AzureQueues:
-    def __init__(self, storage: AzureStorage) -> None:
+    def __init__(self, storage: Account) -> None:
         self._storage = storage
         self._transport = Transport(storage.queue_endpoint)
-        self._pipeline = short_pipeline(storage, self._transport)
+        service = QueueServiceClient(
+            storage.queue_endpoint, sdk_credential(storage), transport=self._transport
+        )
+        self._client_options = short_pipeline_options(
+            service, self._transport, _Essentials(storage)
+        )
         self._clients: dict[str, QueueClient] = {}
 
     async def create(self, queue: str) -> None:
@@ -96,9 +108,38 @@ class AzureQueues:
                 self._storage.queue_endpoint,
                 queue,
                 sdk_credential(self._storage),
-                _pipeline=self._pipeline,
+                **self._client_options,
             )
         return self._clients[queue]
+
+
+class _Essentials(AsyncHTTPPolicy[Any, Any]):
+    """Completes a request, and raises our error for a refusal. Needs the option `queue`."""
+
+    def __init__(self, storage: Account) -> None:
+        self._storage = storage
+
+    async def send(self, request: Any) -> Any:
+        http = request.http_request
+        http.headers["x-ms-date"] = _http_date(int(time.time()))
+        if http.content and b"\r" in http.content:
+            # The SDK leaves it bare, and XML parsers read a bare CR as LF.
+            http.set_bytes_body(http.content.replace(b"\r", b"&#13;"))
+        response = await self.next.send(request)
+        answer, queue = response.http_response, request.context.options["queue"]
+        if answer.status_code >= 300:
+            raise explain(answer, self._storage, "Queue", queue)
+        if "x-ms-request-id" not in answer.headers:
+            raise Unavailable(
+                f"What came back for queue {queue!r} is no Queue Storage answer; check the "
+                "endpoint in WAKEQ_STORAGE, and any proxy on the way"
+            )
+        return response
+
+
+@functools.lru_cache(1)
+def _http_date(second: int) -> str:
+    return formatdate(second, usegmt=True)
 
 
 def _options(queue: str, patience: float) -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""The HTTP connections under the SDK's clients: one attempt a request, in bounded time."""
+"""Carries the SDK clients' requests: with the account's credential, once, and in bounded time.
+
+All use of the private parts of the storage SDKs and of aiohttp is in this file. Each use is marked
+"Private", and is the first thing to check when one of those libraries is upgraded.
+"""
 
 import asyncio
 import io
@@ -7,14 +11,23 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
-from azure.core.exceptions import AzureError
-from azure.core.pipeline.transport._aiohttp import AioHttpTransport  # The public name is untyped.
+from azure.core.credentials import AzureNamedKeyCredential, AzureSasCredential
+from azure.core.exceptions import AzureError, ClientAuthenticationError
+from azure.core.pipeline import AsyncPipeline
+from azure.core.pipeline.policies import AsyncHTTPPolicy
 
-from triggers.errors import Unavailable
+# Private: the public name of this class has no types.
+from azure.core.pipeline.transport._aiohttp import AioHttpTransport
+
+from pubsub.stores.azure.account import Account
+from triggers._runtime.credentials import as_async
+from triggers._runtime.text import describe
+from triggers.errors import ConfigurationError, Unavailable
 
 _CONNECTIONS = 256
 _KEEP_ALIVE = 60.0  # Spares a listener that wakes the TLS handshake.
 _LARGE_BODY = 2**20
+_TOKEN_TIMEOUT = 30.0
 
 
 def request_options(patience: float) -> dict[str, Any]:
@@ -44,7 +57,9 @@ class Transport(AioHttpTransport):
                 auto_decompress=False,
                 skip_auto_headers=("Accept-Encoding",),
             )
-            self.session._retry_connection = False  # Or it resends a lease or an update, unseen.
+            # Private: without this, aiohttp silently resends a request whose connection broke,
+            # although the first lease or update may have taken effect.
+            self.session._retry_connection = False
 
     async def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
         patience = options["patience"]
@@ -59,8 +74,9 @@ class Transport(AioHttpTransport):
         raise Unavailable(f"Azure Storage at {self._host} {problem}")
 
     def _get_request_data(self, request: Any) -> Any:
+        # Private: overrides the SDK's choice of body. aiohttp writes bytes all at once, which
+        # stalls the event loop when there are many, but writes a stream piece by piece.
         body = request.data
-        # aiohttp writes a stream piece by piece, but bytes at once, which stalls the event loop.
         return io.BytesIO(body) if isinstance(body, bytes) and len(body) > _LARGE_BODY else body
 
 
@@ -70,3 +86,46 @@ def _cause(error: BaseException) -> str:
         # Their text quotes the proxy's URL, which may hold a password.
         return f"{type(inner).__name__} {getattr(inner, 'status', '')}".strip()
     return f"{type(inner).__name__}: {inner}"
+
+
+def short_pipeline_options(
+    client: Any, transport: Transport, policy: AsyncHTTPPolicy[Any, Any]
+) -> dict[str, Any]:
+    """Options for an SDK client whose requests only pass `policy`, and are signed as `client`'s.
+
+    The SDK's own seventeen policies cost more CPU than the request itself. They also retry, log
+    and trace, which wakeq does in its own way.
+    """
+    # Private: `_credential_policy` and `_pipeline`.
+    return {"_pipeline": AsyncPipeline(transport, [policy, client._credential_policy])}
+
+
+def sdk_credential(storage: Account) -> Any:
+    if storage.key:
+        return AzureNamedKeyCredential(storage.account, storage.key)
+    if storage.sas:
+        return AzureSasCredential(storage.sas)
+    return _Tokens(as_async(storage.credential))
+
+
+class _Tokens:
+    """A token credential whose failures are our errors. It stays its owner's to close."""
+
+    def __init__(self, credential: Any) -> None:
+        self._credential = credential
+        self._has_worked = False
+
+    async def get_token(self, *scopes: str, **options: Any) -> Any:
+        try:
+            async with asyncio.timeout(_TOKEN_TIMEOUT):
+                token = await self._credential.get_token(*scopes, **options)
+        except Exception as error:
+            problem = f"The credential gave no token for Azure Storage ({describe(error)})"
+            # azure-identity reports an outage of the token service as it does a wrong secret.
+            if isinstance(error, ClientAuthenticationError) and not self._has_worked:
+                raise ConfigurationError(
+                    f"{problem}. Sign in, give this machine an identity, or pass credential=."
+                ) from error
+            raise Unavailable(problem) from error
+        self._has_worked = True
+        return token

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pubsub.errors import BlobNotFound, LeaseLost, QueueNotFound
-from pubsub.stores.azure.account import AzureStorage
+from pubsub.stores.azure.account import Account
 from triggers._runtime.text import printable
 from triggers.errors import ConfigurationError, Throttled, Unavailable, WakeqError
 
@@ -16,7 +16,7 @@ class AlreadyExists(WakeqError):
     """The queue or container to be created exists."""
 
 
-def explain(response: Any, storage: AzureStorage, service: str, name: str) -> Exception:
+def explain(response: Any, storage: Account, service: str, name: str) -> Exception:
     """`service` is "Queue" or "Blob", and `name` the queue or blob that was asked for."""
     status, code = response.status_code, response.headers.get("x-ms-error-code", "")
     subject = f"{service} {name!r} of account {storage.account!r}"
@@ -44,7 +44,7 @@ def explain(response: Any, storage: AzureStorage, service: str, name: str) -> Ex
     )
 
 
-def _advice(status: int, code: str, storage: AzureStorage, service: str) -> str:
+def _advice(status: int, code: str, storage: Account, service: str) -> str:
     if code == "AccountIsDisabled":
         return "Enable the account or its subscription."
     if code == "KeyBasedAuthenticationNotPermitted":
