@@ -1,4 +1,4 @@
-"""The seams between wakeq and storage. Every store keeps Azure's rules."""
+"""The interfaces that every kind of storage implements. All of them keep Azure's rules."""
 
 from collections.abc import AsyncIterator
 from typing import NamedTuple, Protocol
@@ -30,7 +30,10 @@ class QueueStore(Protocol):
     """
 
     async def create(self, queue: str) -> None:
-        """Create the queue unless it exists. `Unavailable` while a namesake is being deleted."""
+        """Create the queue unless it exists.
+
+        Raises `Unavailable` while a queue of the same name is being deleted.
+        """
 
     async def drop(self, queue: str) -> None:
         """Delete the queue and its messages."""
@@ -39,7 +42,7 @@ class QueueStore(Protocol):
         """Delete every message, visible or not."""
 
     async def put(self, queue: str, text: str, delay: int = 0) -> str:
-        """Durably store a message that never expires, hidden for `delay` seconds. Gives its id."""
+        """Durably store a message that never expires, hidden for `delay` seconds; return its id."""
 
     async def lease(self, queue: str, limit: int, seconds: int) -> list[Message]:
         """Take up to `limit` visible messages, and hide them for `seconds`."""
@@ -56,7 +59,7 @@ class QueueStore(Protocol):
         """Raises `LeaseLost` for a stale receipt or a missing message."""
 
     async def count(self, queue: str) -> int:
-        """Messages, visible or not. May be too high; never too low."""
+        """How many messages there are, visible or not. It may be too high, but never too low."""
 
     async def peek(self, queue: str, limit: int) -> list[Message]:
         """See up to `limit` visible messages without changing them."""
@@ -77,16 +80,16 @@ class BlobStore(Protocol):
     """
 
     async def create(self) -> None:
-        """Make the place where blobs are kept, unless it exists."""
+        """Create the container or folder that holds the blobs, unless it exists."""
 
     async def put(self, name: str, data: bytes) -> None:
-        """Store durably, replacing any namesake."""
+        """Store durably, replacing any blob of the same name."""
 
     async def get(self, name: str) -> bytes:
         """Raises `BlobNotFound`."""
 
     async def delete(self, name: str) -> None:
-        """A missing blob is no error."""
+        """A missing blob is not an error."""
 
     def scan(self, queue: str) -> AsyncIterator[Blob]:
         """Every blob whose name starts with `<queue>/`."""
@@ -104,5 +107,5 @@ class Storage(Protocol):
     def connect(self, *, create: bool = True) -> tuple[QueueStore, BlobStore]:
         """Make stores, on the running loop, that do no I/O until they are used.
 
-        With `create`, the blob store makes its own place on first need.
+        With `create`, the blob store creates its container or folder when it first needs it.
         """

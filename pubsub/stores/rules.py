@@ -6,13 +6,13 @@ from pubsub.stores.base import MAX_MESSAGE_BYTES, MAX_MESSAGES_PER_READ, MAX_VIS
 
 QUEUE_NAME = re.compile(r"(?=.{3,63}\Z)[a-z0-9]+(-[a-z0-9]+)*")
 BLOB_NAME = re.compile(r"[a-z0-9-]{3,63}/[0-9a-f]{32}")
-_CONTROLS = bytes(code for code in range(32) if code not in b"\t\n\r")
+_FORBIDDEN_CONTROL_BYTES = bytes(code for code in range(32) if code not in b"\t\n\r")
 
 
 def check_queue(name: str) -> None:
     if not QUEUE_NAME.fullmatch(name):
         raise ValueError(
-            f"{name!r} is no queue name: use 3 to 63 lowercase letters, digits and single "
+            f"{name!r} is not a valid queue name: use 3 to 63 lowercase letters, digits and single "
             "hyphens, with no hyphen at either end"
         )
 
@@ -22,16 +22,22 @@ def is_blob_name(name: str) -> bool:
 
 
 def check_blob(name: str) -> None:
-    """A blob's name comes out of a message, so it must not be able to name anything else."""
+    """Blob names are read from messages, so a forged one must not reach any other path."""
     if not is_blob_name(name):
-        raise ValueError(f"{name[:100]!r} is no blob name: it must be <queue>/<32 hex digits>")
+        raise ValueError(
+            f"{name[:100]!r} is not a valid blob name: it must be <queue>/<32 hex digits>"
+        )
 
 
 def check_text(text: str) -> None:
     data = text.encode()  # A lone surrogate raises a kind of ValueError.
     if len(data) > MAX_MESSAGE_BYTES:
         raise ValueError(f"a message holds at most {MAX_MESSAGE_BYTES} bytes, not {len(data)}")
-    if len(data.translate(None, _CONTROLS)) != len(data) or "\ufffe" in text or "\uffff" in text:
+    if (
+        len(data.translate(None, _FORBIDDEN_CONTROL_BYTES)) != len(data)
+        or "\ufffe" in text
+        or "\uffff" in text
+    ):
         raise ValueError(
             "a message must be legal XML text: no U+FFFE, no U+FFFF, and no control characters "
             "but tab, LF and CR"
@@ -40,24 +46,24 @@ def check_text(text: str) -> None:
 
 def check_put(text: str, delay: int) -> None:
     check_text(text)
-    _check_whole("delay", delay, 0, MAX_VISIBILITY)
+    _check_range("delay", delay, 0, MAX_VISIBILITY)
 
 
 def check_lease(limit: int, seconds: int) -> None:
     check_limit(limit)
-    _check_whole("seconds", seconds, 1, MAX_VISIBILITY)
+    _check_range("seconds", seconds, 1, MAX_VISIBILITY)
 
 
 def check_update(seconds: int, text: str | None) -> None:
-    _check_whole("seconds", seconds, 0, MAX_VISIBILITY)
+    _check_range("seconds", seconds, 0, MAX_VISIBILITY)
     if text is not None:
         check_text(text)
 
 
 def check_limit(limit: int) -> None:
-    _check_whole("limit", limit, 1, MAX_MESSAGES_PER_READ)
+    _check_range("limit", limit, 1, MAX_MESSAGES_PER_READ)
 
 
-def _check_whole(name: str, value: int, least: int, most: int) -> None:
+def _check_range(name: str, value: int, least: int, most: int) -> None:
     if type(value) is not int or not least <= value <= most:
         raise ValueError(f"{name} must be a whole number from {least} to {most}, not {value!r}")

@@ -101,5 +101,5 @@ async def test_an_answer_without_a_count_is_not_zero(service):
 
 async def test_a_web_page_in_place_of_an_answer_is_unavailable(service):
     service.headers = {"Content-Type": "text/html"}
-    with pytest.raises(Unavailable, match="no Queue Storage answer"):
+    with pytest.raises(Unavailable, match="did not come from Queue Storage"):
         await service.connect(Async())[0].lease("jobs", 1, 60)

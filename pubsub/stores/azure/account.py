@@ -16,7 +16,7 @@ EMULATOR_KEY = (  # Published by Microsoft; the same for every emulator.
 
 _EMULATOR_PORTS = {"blob": 10000, "queue": 10001}
 _SERVICE_LABEL = re.compile(r"(?<=\.)(queue|blob|table|file|dfs)(?=\.)")
-_PARTS = {
+_PART_NAMES = {
     "accountkey",
     "accountname",
     "defaultendpointsprotocol",
@@ -33,7 +33,7 @@ _PARTS = {
 
 @dataclass(frozen=True)
 class Account:
-    """An account. Exactly one of `key`, `sas` and `credential` is set."""
+    """Where an account is, and its secret: exactly one of `key`, `sas` and `credential`."""
 
     account: str
     queue_endpoint: str
@@ -44,7 +44,10 @@ class Account:
 
     @classmethod
     def parse(cls, text: str, credential: object = None) -> Self:
-        """A key or a SAS in `text` wins over `credential`, which may be meant for the bus."""
+        """Read a connection string or an account URL.
+
+        A key or a SAS in `text` wins over `credential`, which may be meant for the bus alone.
+        """
         text = _unquote(text)
         if text.lower().startswith(("http://", "https://")):
             parts = _parts_of_url(text)
@@ -58,15 +61,17 @@ class Account:
         if "sharedaccesssignature" in parts:
             return cls(account, queues, blobs, sas=_checked_sas(parts["sharedaccesssignature"]))
         if credential is None:
-            raise _mistake("has no AccountKey and no SAS, and no credential= was given")
-        as_async(credential)  # Refuses the wrong kind now, not at the first request.
+            raise _setting_error("has no AccountKey and no SAS, and no credential= was given")
+        as_async(credential)  # Raises now, not at the first request, if it is no credential.
         if any(url.scheme != "https" for url in (queue_url, blob_url) if url):
-            raise _mistake("must use https, or the credential's tokens would travel in the clear")
+            raise _setting_error(
+                "must use https, or the credential's tokens would travel in the clear"
+            )
         return cls(account, queues, blobs, credential=credential)
 
 
-def _mistake(problem: str) -> ConfigurationError:
-    """`problem` never quotes the setting: any piece of a mistyped one may be the key."""
+def _setting_error(problem: str) -> ConfigurationError:
+    """`problem` must not quote the setting, since any piece of a mistyped one may be the key."""
     return ConfigurationError(
         f"The storage setting (WAKEQ_STORAGE or storage=) {problem}. It should look like "
         "AccountName=<name>;AccountKey=<key> or https://<name>.queue.core.windows.net; the portal "
@@ -82,22 +87,23 @@ def _parts_of_url(text: str) -> dict[str, str]:
     address, _, sas = text.partition("?")
     url = _url(address, "URL")
     if ".servicebus." in url.netloc:
-        raise _mistake("is a Service Bus namespace, which belongs in WAKEQ_BUS")
-    parts = {"queueendpoint": (_sibling(url, "queue") or url).geturl()}
+        raise _setting_error("is a Service Bus namespace, which belongs in WAKEQ_BUS")
+    parts = {"queueendpoint": (_endpoint_for(url, "queue") or url).geturl()}
     return parts | {"sharedaccesssignature": sas} if sas else parts
 
 
 def _parts_of_connection_string(text: str) -> dict[str, str]:
+    # The SDKs' parsers cannot say which part is wrong, and let a misspelt name pass.
     parts: dict[str, str] = {}
     for position, part in enumerate(filter(str.strip, text.split(";")), 1):
         name, equals, value = part.partition("=")
         name = name.strip().lower()
         if name in ("endpoint", "sharedaccesskeyname", "sharedaccesskey"):
-            raise _mistake("is a Service Bus connection string, which belongs in WAKEQ_BUS")
-        if not equals or name not in _PARTS:
-            raise _mistake(f"has a misspelt or unknown name in part {position}")
+            raise _setting_error("is a Service Bus connection string, which belongs in WAKEQ_BUS")
+        if not equals or name not in _PART_NAMES:
+            raise _setting_error(f"has a misspelt or unknown name in part {position}")
         if name in parts:
-            raise _mistake(f"repeats an earlier name in part {position}")
+            raise _setting_error(f"repeats an earlier name in part {position}")
         parts[name] = _unquote(value)
     if parts.get("usedevelopmentstorage", "").lower() == "true":
         host = _url(parts.get("developmentstorageproxyuri", "http://127.0.0.1"), "proxy URI")
@@ -110,21 +116,21 @@ def _parts_of_connection_string(text: str) -> dict[str, str]:
 def _endpoints(parts: dict[str, str]) -> tuple[SplitResult, SplitResult | None]:
     name = parts.get("accountname", "").lower()
     if name and not re.fullmatch(r"[a-z0-9]{3,24}", name):
-        raise _mistake("has an AccountName that is not 3 to 24 letters and digits")
+        raise _setting_error("has an AccountName that is not 3 to 24 letters and digits")
     blobs = _url(parts["blobendpoint"], "BlobEndpoint") if "blobendpoint" in parts else None
     if "queueendpoint" in parts:
         queues = _url(parts["queueendpoint"], "QueueEndpoint")
-    elif blobs and (beside_blobs := _sibling(blobs, "queue")):
-        queues = beside_blobs
-    elif blobs and blobs.path:  # An emulator: its queues are certainly not in the cloud.
-        raise _mistake("has a BlobEndpoint but no QueueEndpoint")
+    elif blobs and (derived := _endpoint_for(blobs, "queue")):
+        queues = derived
+    elif blobs and blobs.path:  # Only an emulator has a path, so do not assume the cloud.
+        raise _setting_error("has a BlobEndpoint but no QueueEndpoint")
     elif name:
         scheme = parts.get("defaultendpointsprotocol", "https")
         suffix = parts.get("endpointsuffix", "core.windows.net").strip(".")
         queues = _url(f"{scheme}://{name}.queue.{suffix}", "protocol or EndpointSuffix")
     else:
-        raise _mistake("has no AccountName and no QueueEndpoint")
-    return queues, blobs or _sibling(queues, "blob")
+        raise _setting_error("has no AccountName and no QueueEndpoint")
+    return queues, blobs or _endpoint_for(queues, "blob")
 
 
 def _url(text: str, what: str) -> SplitResult:
@@ -134,29 +140,31 @@ def _url(text: str, what: str) -> SplitResult:
     except ValueError:
         valid = False
     if not valid or re.search(r"[\s@?#;=&]", text):
-        raise _mistake(f"has a malformed {what}")
+        raise _setting_error(f"has a malformed {what}")
     url = url._replace(netloc=url.netloc.lower())
-    if url.path.count("/") > (0 if _names_its_service(url) else 1):
-        raise _mistake(f"has a {what} that goes on past the account; leave out the queue's name")
+    if url.path.count("/") > (0 if _has_service_in_host(url) else 1):
+        raise _setting_error(
+            f"has a {what} with a path after the account; leave out the queue's name"
+        )
     return url
 
 
-def _names_its_service(url: SplitResult) -> bool:
-    """`name.queue.suffix`, as against an emulator's `host/name`."""
+def _has_service_in_host(url: SplitResult) -> bool:
+    """True for Azure's form, `account.queue.suffix`; false for an emulator's, `host/account`."""
     return bool(_SERVICE_LABEL.search(url.netloc)) and url.path.lower() != f"/{EMULATOR_ACCOUNT}"
 
 
-def _sibling(url: SplitResult, service: str) -> SplitResult | None:
-    """The same account's endpoint for `service`, where that can be told."""
-    netloc = _SERVICE_LABEL.sub(service, url.netloc, 1) if _names_its_service(url) else url.netloc
+def _endpoint_for(url: SplitResult, service: str) -> SplitResult | None:
+    """The same account's endpoint for `service`, or None if `url` does not reveal it."""
+    netloc = _SERVICE_LABEL.sub(service, url.netloc, 1) if _has_service_in_host(url) else url.netloc
     if url.port in _EMULATOR_PORTS.values():
         return url._replace(netloc=f"{netloc.rpartition(':')[0]}:{_EMULATOR_PORTS[service]}")
-    return url._replace(netloc=netloc) if _names_its_service(url) else None
+    return url._replace(netloc=netloc) if _has_service_in_host(url) else None
 
 
 def _account_in(url: SplitResult) -> str:
     host = url.hostname or ""
-    return host.partition(".")[0] if _names_its_service(url) else url.path[1:].lower() or host
+    return host.partition(".")[0] if _has_service_in_host(url) else url.path[1:].lower() or host
 
 
 def _checked_key(key: str) -> str:
@@ -165,11 +173,13 @@ def _checked_key(key: str) -> str:
             return key
     except ValueError:
         pass
-    raise _mistake("has an AccountKey that is not base64; it may have been cut short")
+    raise _setting_error("has an AccountKey that is not base64; it may have been cut short")
 
 
 def _checked_sas(sas: str) -> str:
     sas = sas.removeprefix("?")
     if "sig" not in parse_qs(sas) or re.search(r"[\s#]", sas):
-        raise _mistake("has a SAS that is malformed or lacks its signature; it may be cut short")
+        raise _setting_error(
+            "has a SAS that is malformed or lacks its signature; it may be cut short"
+        )
     return sas

@@ -13,7 +13,7 @@ from azure.core.exceptions import AzureError
 from pubsub.errors import BlobNotFound
 from pubsub.stores import rules
 from pubsub.stores.azure.account import Account
-from pubsub.stores.azure.errors import AlreadyExists, ContainerNotFound, explain
+from pubsub.stores.azure.errors import AlreadyExists, ContainerNotFound, error_for
 from pubsub.stores.azure.transport import Transport, request_options, sdk_credential
 from pubsub.stores.base import Blob
 from triggers._runtime.pool import ThreadPool
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 CONTAINER = "wakeq-blobs"
 TIMEOUT = 10
 _SLOWEST_UPLOAD = 250_000  # Bytes a second.
-_ONE_REQUEST = 2**31  # The SDK moves anything smaller whole.
+_SINGLE_REQUEST_BYTES = 2**31  # The SDK sends or fetches a smaller blob in one request.
 
 
 class AzureBlobs:
@@ -77,15 +77,15 @@ class AzureBlobs:
             await self._client.close()
 
     async def _upload(self, name: str, data: bytes) -> None:
-        patience = TIMEOUT + len(data) / _SLOWEST_UPLOAD
+        timeout = TIMEOUT + len(data) / _SLOWEST_UPLOAD
         async with self._container(name) as container:
-            await container.upload_blob(name, data, overwrite=True, **request_options(patience))
+            await container.upload_blob(name, data, overwrite=True, **request_options(timeout))
 
     @contextlib.asynccontextmanager
     async def _container(self, name: str) -> AsyncIterator["ContainerClient"]:
-        """The client, with its failures turned into our errors."""
+        """The client, with its failures turned into wakeq's errors."""
         if self._client is None:
-            # The import takes a third of a second, in which leases must go on being renewed.
+            # The import takes 0.3 s. It runs on a thread so that leases are renewed meanwhile.
             sdk = await asyncio.get_running_loop().run_in_executor(
                 ThreadPool(1, linger=0), importlib.import_module, "azure.storage.blob.aio"
             )
@@ -95,14 +95,16 @@ class AzureBlobs:
         except (AzureError, aiohttp.ClientError, OSError) as error:
             response = getattr(error, "response", None)
             if response is not None and response.status_code >= 300:
-                raise explain(response, self._storage, "Blob", name) from None
-            raise Unavailable(f"Blob {name!r} was cut off ({type(error).__name__})") from None
+                raise error_for(response, self._storage, "Blob", name) from None
+            raise Unavailable(
+                f"The transfer of blob {name!r} was cut off ({type(error).__name__})"
+            ) from None
 
     def _connect(self, sdk: Any) -> "ContainerClient":
         endpoint = self._storage.blob_endpoint
         if endpoint is None:
             raise ConfigurationError(
-                "A large item needs Blob Storage, whose address cannot be told from the queue "
+                "A large item needs Blob Storage, whose address cannot be derived from the queue "
                 "endpoint. Set WAKEQ_STORAGE to a connection string with a BlobEndpoint."
             )
         client: ContainerClient = sdk.ContainerClient(
@@ -111,8 +113,9 @@ class AzureBlobs:
             sdk_credential(self._storage),
             transport=Transport(endpoint, read_timeout=TIMEOUT),
             retry_total=0,
-            max_single_put_size=_ONE_REQUEST,
-            max_single_get_size=_ONE_REQUEST,
-            logger=logging.Logger("wakeq.blobs", logging.WARNING),  # Or each request is logged.
+            max_single_put_size=_SINGLE_REQUEST_BYTES,
+            max_single_get_size=_SINGLE_REQUEST_BYTES,
+            # The SDK's own logger would log every request at INFO.
+            logger=logging.Logger("wakeq.blobs", logging.WARNING),
         )
         return client

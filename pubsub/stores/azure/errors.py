@@ -1,4 +1,4 @@
-"""Turns Azure Storage's error responses into our errors."""
+"""Turns Azure Storage's error responses into wakeq's errors."""
 
 from typing import Any
 
@@ -16,8 +16,11 @@ class AlreadyExists(WakeqError):
     """The queue or container to be created exists."""
 
 
-def explain(response: Any, storage: Account, service: str, name: str) -> Exception:
-    """`service` is "Queue" or "Blob", and `name` the queue or blob that was asked for."""
+def error_for(response: Any, storage: Account, service: str, name: str) -> Exception:
+    """The error to raise for a failed response.
+
+    `service` is "Queue" or "Blob", and `name` is the queue or blob that was asked for.
+    """
     status, code = response.status_code, response.headers.get("x-ms-error-code", "")
     subject = f"{service} {name!r} of account {storage.account!r}"
     answer = printable(f"{status} {code[:80]}".strip())
@@ -27,7 +30,8 @@ def explain(response: Any, storage: Account, service: str, name: str) -> Excepti
         return BlobNotFound(f"{subject} does not exist")
     if code == "ContainerNotFound":
         return ContainerNotFound(
-            f"{subject} has no container and create=False; make it with `wakeq provision`"
+            f"{subject} has no container, and create=False forbids making one. "
+            "Run `wakeq provision`."
         )
     if code in ("QueueAlreadyExists", "ContainerAlreadyExists"):
         return AlreadyExists(f"{subject} exists")
@@ -36,7 +40,7 @@ def explain(response: Any, storage: Account, service: str, name: str) -> Excepti
     if status in (429, 503):
         return Throttled(f"{subject} is busy ({answer})")
     if status >= 500 or status == 408 or code.endswith("BeingDeleted"):
-        return Unavailable(f"{subject} failed for now ({answer})")
+        return Unavailable(f"{subject} is temporarily unavailable ({answer})")
     if code in ("RequestBodyTooLarge", "MessageTooLarge", "InvalidXmlDocument"):
         return ValueError(f"{subject} cannot hold this content ({answer})")
     return ConfigurationError(

@@ -12,7 +12,7 @@ from azure.storage.queue.aio import QueueClient, QueueServiceClient
 
 from pubsub.stores import rules
 from pubsub.stores.azure.account import Account
-from pubsub.stores.azure.errors import AlreadyExists, explain
+from pubsub.stores.azure.errors import AlreadyExists, error_for
 from pubsub.stores.azure.transport import (
     Transport,
     request_options,
@@ -24,8 +24,8 @@ from triggers.errors import Unavailable
 
 TIMEOUT = 5
 BULK_TIMEOUT = 10
-"""For requests that carry texts, up to 2 MB of them."""
-_LEAST_TIMEOUT = 2
+"""For requests that carry message texts, which can add up to 2 MB."""
+_MIN_TIMEOUT = 2
 _NEVER_EXPIRES = -1
 
 
@@ -37,7 +37,7 @@ class AzureQueues:
             storage.queue_endpoint, sdk_credential(storage), transport=self._transport
         )
         self._client_options = short_pipeline_options(
-            service, self._transport, _Essentials(storage)
+            service, self._transport, _RequestPolicy(storage)
         )
         self._clients: dict[str, QueueClient] = {}
 
@@ -57,7 +57,8 @@ class AzureQueues:
             text,
             visibility_timeout=delay or None,
             time_to_live=_NEVER_EXPIRES,
-            timeout=TIMEOUT,  # The service's own limit, so that a put given up on lands soon.
+            # A limit for the service, so that a put cannot take effect long after it timed out.
+            timeout=TIMEOUT,
             **_options(queue, BULK_TIMEOUT),
         )
         return sent.id
@@ -67,20 +68,20 @@ class AzureQueues:
         pages = self._client(queue).receive_messages(
             messages_per_page=limit,
             visibility_timeout=seconds,
-            **_options(queue, min(max(seconds, _LEAST_TIMEOUT), BULK_TIMEOUT)),
+            **_options(queue, min(max(seconds, _MIN_TIMEOUT), BULK_TIMEOUT)),
         )
-        page = await anext(pages.by_page(), None)  # Each further page is a further request.
+        page = await anext(pages.by_page(), None)  # Only one page, as each costs a request.
         return [_message(found) async for found in page] if page else []
 
     async def update(
         self, queue: str, message_id: str, receipt: str, seconds: int, text: str | None = None
     ) -> str:
         rules.check_update(seconds, text)
-        patience: float = BULK_TIMEOUT
+        timeout: float = BULK_TIMEOUT
         if text is None:  # A renewal that hangs must leave time for another.
-            patience = min(max(seconds / 3, _LEAST_TIMEOUT), TIMEOUT)
+            timeout = min(max(seconds / 3, _MIN_TIMEOUT), TIMEOUT)
         updated = await self._client(queue).update_message(
-            message_id, receipt, text, visibility_timeout=seconds, **_options(queue, patience)
+            message_id, receipt, text, visibility_timeout=seconds, **_options(queue, timeout)
         )
         return updated.pop_receipt or ""
 
@@ -113,8 +114,8 @@ class AzureQueues:
         return self._clients[queue]
 
 
-class _Essentials(AsyncHTTPPolicy[Any, Any]):
-    """Completes a request, and raises our error for a refusal. Needs the option `queue`."""
+class _RequestPolicy(AsyncHTTPPolicy[Any, Any]):
+    """Prepares each request, and raises wakeq's error if it fails. Needs the option `queue`."""
 
     def __init__(self, storage: Account) -> None:
         self._storage = storage
@@ -123,16 +124,16 @@ class _Essentials(AsyncHTTPPolicy[Any, Any]):
         http = request.http_request
         http.headers["x-ms-date"] = _http_date(int(time.time()))
         if http.content and b"\r" in http.content:
-            # The SDK leaves it bare, and XML parsers read a bare CR as LF.
+            # The SDK does not escape a CR, and XML parsers read an unescaped one as LF.
             http.set_bytes_body(http.content.replace(b"\r", b"&#13;"))
         response = await self.next.send(request)
         answer, queue = response.http_response, request.context.options["queue"]
         if answer.status_code >= 300:
-            raise explain(answer, self._storage, "Queue", queue)
+            raise error_for(answer, self._storage, "Queue", queue)
         if "x-ms-request-id" not in answer.headers:
             raise Unavailable(
-                f"What came back for queue {queue!r} is no Queue Storage answer; check the "
-                "endpoint in WAKEQ_STORAGE, and any proxy on the way"
+                f"The answer for queue {queue!r} did not come from Queue Storage. Check the "
+                "endpoint in WAKEQ_STORAGE, and any proxy on the way."
             )
         return response
 
@@ -142,8 +143,8 @@ def _http_date(second: int) -> str:
     return formatdate(second, usegmt=True)
 
 
-def _options(queue: str, patience: float) -> dict[str, Any]:
-    return request_options(patience) | {"queue": queue}
+def _options(queue: str, timeout: float) -> dict[str, Any]:
+    return request_options(timeout) | {"queue": queue}
 
 
 def _message(found: Any) -> Message:

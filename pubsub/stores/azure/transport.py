@@ -25,18 +25,18 @@ from triggers._runtime.text import describe
 from triggers.errors import ConfigurationError, Unavailable
 
 _CONNECTIONS = 256
-_KEEP_ALIVE = 60.0  # Spares a listener that wakes the TLS handshake.
+_KEEP_ALIVE = 60.0  # Seconds. A listener that wakes within this time needs no TLS handshake.
 _LARGE_BODY = 2**20
 _TOKEN_TIMEOUT = 30.0
 
 
-def request_options(patience: float) -> dict[str, Any]:
-    """For an SDK call: wait this many seconds for its answer, and make no span of it."""
-    return {"patience": patience, "tracing_options": {"enabled": False}}
+def request_options(timeout: float) -> dict[str, Any]:
+    """Options for an SDK call: wait `timeout` seconds for the answer, and make no tracing span."""
+    return {"answer_timeout": timeout, "tracing_options": {"enabled": False}}
 
 
 class Transport(AioHttpTransport):
-    """Each request must bring `request_options`."""
+    """The HTTP connections to one endpoint. Every SDK call must pass `request_options`."""
 
     def __init__(self, endpoint: str, read_timeout: float | None = None) -> None:
         super().__init__(
@@ -44,7 +44,7 @@ class Transport(AioHttpTransport):
         )
         url = urlsplit(endpoint)
         self._host = url.netloc
-        # Read once: left to itself, aiohttp rescans the environment for each request.
+        # Read the proxy variables once. aiohttp would read them for each request, which is slow.
         bypass = urllib.request.proxy_bypass(url.netloc)
         proxy = None if bypass else urllib.request.getproxies().get(url.scheme)
         self._proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
@@ -62,15 +62,15 @@ class Transport(AioHttpTransport):
             self.session._retry_connection = False
 
     async def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
-        patience = options["patience"]
+        timeout = options["answer_timeout"]
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 return await super().send(request, stream=stream, proxy=self._proxy)
         except TimeoutError:
-            problem = f"did not answer within {patience:.3g} seconds"
+            problem = f"did not answer within {timeout:.3g} seconds"
         except (AzureError, aiohttp.ClientError, OSError) as error:
-            problem = f"did not answer ({_cause(error)})"
-        # Raised out here, with no context: aiohttp's errors hold the URL, and so any SAS.
+            problem = f"did not answer ({_describe_safely(error)})"
+        # Raised outside `except`, so that aiohttp's error is not chained: its URL may hold a SAS.
         raise Unavailable(f"Azure Storage at {self._host} {problem}")
 
     def _get_request_data(self, request: Any) -> Any:
@@ -80,7 +80,7 @@ class Transport(AioHttpTransport):
         return io.BytesIO(body) if isinstance(body, bytes) and len(body) > _LARGE_BODY else body
 
 
-def _cause(error: BaseException) -> str:
+def _describe_safely(error: BaseException) -> str:
     inner = getattr(error, "inner_exception", None) or error
     if isinstance(inner, aiohttp.ClientResponseError | aiohttp.InvalidURL):
         # Their text quotes the proxy's URL, which may hold a password.
@@ -105,11 +105,11 @@ def sdk_credential(storage: Account) -> Any:
         return AzureNamedKeyCredential(storage.account, storage.key)
     if storage.sas:
         return AzureSasCredential(storage.sas)
-    return _Tokens(as_async(storage.credential))
+    return _TokenCredential(as_async(storage.credential))
 
 
-class _Tokens:
-    """A token credential whose failures are our errors. It stays its owner's to close."""
+class _TokenCredential:
+    """Turns a token credential's failures into wakeq's errors. It never closes the credential."""
 
     def __init__(self, credential: Any) -> None:
         self._credential = credential
@@ -121,7 +121,8 @@ class _Tokens:
                 token = await self._credential.get_token(*scopes, **options)
         except Exception as error:
             problem = f"The credential gave no token for Azure Storage ({describe(error)})"
-            # azure-identity reports an outage of the token service as it does a wrong secret.
+            # azure-identity raises the same error for a wrong secret and for an outage. If the
+            # credential has worked before, assume an outage.
             if isinstance(error, ClientAuthenticationError) and not self._has_worked:
                 raise ConfigurationError(
                     f"{problem}. Sign in, give this machine an identity, or pass credential=."
