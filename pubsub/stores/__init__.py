@@ -1,1 +1,7 @@
-"""Queue stores and blob stores: Azure Storage, and SQLite on disk or in memory."""
+"""Where messages and blobs are kept.
+
+- `base` has the interfaces, and `rules` the limits that every store checks.
+- `azure` is Azure Storage.
+- `embedded` needs no service. It keeps queues in `sqlite` and blobs in `local_blobs`, and both of
+  those use `disk`.
+"""

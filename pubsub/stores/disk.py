@@ -1,4 +1,4 @@
-"""Private, durable folders and files, and what to say when the disk refuses them."""
+"""Makes private, durable folders and files, and turns disk failures into wakeq's errors."""
 
 import errno
 import os
@@ -7,10 +7,10 @@ from pathlib import Path
 from pubsub.errors import StorageFull
 from triggers.errors import ConfigurationError, Unavailable, WakeqError
 
-LINGER = 0.25
+THREAD_LINGER = 0.25
 """Seconds for which a thread that has done disk work waits for more."""
 
-_PASSING = {errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EBUSY, errno.EAGAIN}
+_TEMPORARY = {errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EBUSY, errno.EAGAIN}
 
 
 def make_folder(folder: Path) -> None:
@@ -22,7 +22,7 @@ def make_folder(folder: Path) -> None:
 
 
 def create_file(path: Path) -> int:
-    """The descriptor of a new file that only its owner can read."""
+    """Create a file that only its owner can read, and return its descriptor."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
     return os.open(path, flags, 0o600)
 
@@ -37,27 +37,29 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def full(folder: Path, cause: object) -> StorageFull:
+def full_error(folder: Path, cause: object) -> StorageFull:
     return StorageFull(
         f"There is no room to write in {folder} ({cause}). What was stored before is intact; "
         "free some space, or raise the quota."
     )
 
 
-def unusable(folder: Path, cause: object) -> ConfigurationError:
+def unusable_error(folder: Path, cause: object) -> ConfigurationError:
     return ConfigurationError(
         f"The embedded store cannot use {folder} ({cause}). Set WAKEQ_STORAGE to a folder on a "
         "local disk that this user can write to."
     )
 
 
-def failed(folder: Path, cause: object) -> Unavailable:
-    return Unavailable(f"The embedded store in {folder} failed for now ({cause})")
+def temporary_error(folder: Path, cause: object) -> Unavailable:
+    return Unavailable(f"The embedded store in {folder} is temporarily unavailable ({cause})")
 
 
-def explain(error: OSError, folder: Path) -> WakeqError:
+def error_for(error: OSError, folder: Path) -> WakeqError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return full(folder, error.strerror)
+        return full_error(folder, error.strerror)
     if error.errno == errno.EEXIST:
-        return unusable(folder, f"{error.filename} is not a folder")
-    return (failed if error.errno in _PASSING else unusable)(folder, error.strerror)
+        return unusable_error(folder, f"{error.filename} is not a folder")
+    if error.errno in _TEMPORARY:
+        return temporary_error(folder, error.strerror)
+    return unusable_error(folder, error.strerror)

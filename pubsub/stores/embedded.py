@@ -4,10 +4,9 @@ import os
 from pathlib import Path
 
 from pubsub.stores.base import BlobStore, QueueStore
-from pubsub.stores.local_blobs import FolderBlobs, MemoryBlobs, Shelf
-from pubsub.stores.sqlite.batches import BatchRunner
-from pubsub.stores.sqlite.memory import MemoryRunner
-from pubsub.stores.sqlite.store import SqliteQueues
+from pubsub.stores.local_blobs import FolderBlobs, MemoryBlobs, MemoryContainer
+from pubsub.stores.sqlite.database import FileDatabase, MemoryDatabase
+from pubsub.stores.sqlite.queues import SqliteQueues
 
 
 class FolderStorage:
@@ -22,7 +21,7 @@ class FolderStorage:
         return f"FolderStorage({str(self.folder)!r})"
 
     def connect(self, *, create: bool = True) -> tuple[QueueStore, BlobStore]:
-        return SqliteQueues(BatchRunner(self.folder)), FolderBlobs(self.folder, create)
+        return SqliteQueues(FileDatabase(self.folder)), FolderBlobs(self.folder, create)
 
 
 class MemoryStorage:
@@ -31,7 +30,7 @@ class MemoryStorage:
     account = "embedded"
 
     def __init__(self) -> None:
-        self._runner, self._shelf = MemoryRunner(), Shelf()
+        self._database, self._container = MemoryDatabase(), MemoryContainer()
 
     def connect(self, *, create: bool = True) -> tuple[QueueStore, BlobStore]:
-        return SqliteQueues(self._runner), MemoryBlobs(self._shelf, create)
+        return SqliteQueues(self._database), MemoryBlobs(self._container, create)

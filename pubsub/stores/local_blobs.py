@@ -24,21 +24,22 @@ def _not_found(name: str) -> BlobNotFound:
 
 def _not_provisioned() -> ConfigurationError:
     return ConfigurationError(
-        "There is no place for large items and create=False; make it with `wakeq provision`"
+        "The store for large items does not exist, and create=False forbids making it. "
+        "Run `wakeq provision`."
     )
 
 
 class FolderBlobs:
     def __init__(self, folder: Path, create: bool) -> None:
         self._root, self._may_create = folder / "blobs", create
-        self._threads = ThreadPool(4, linger=disk.LINGER, name="wakeq-blobs")
+        self._threads = ThreadPool(4, linger=disk.THREAD_LINGER, name="wakeq-blobs")
 
     async def create(self) -> None:
-        await self._off_loop(lambda: disk.make_folder(self._root))
+        await self._on_thread(lambda: disk.make_folder(self._root))
 
     async def put(self, name: str, data: bytes) -> None:
         path, now = self._path(name), wall_time()
-        await self._off_loop(lambda: self._write(path, data, now))
+        await self._on_thread(lambda: self._write(path, data, now))
 
     async def get(self, name: str) -> bytes:
         path = self._path(name)
@@ -49,15 +50,15 @@ class FolderBlobs:
             except FileNotFoundError:
                 raise _not_found(name) from None
 
-        return await self._off_loop(read)
+        return await self._on_thread(read)
 
     async def delete(self, name: str) -> None:
         path = self._path(name)
-        await self._off_loop(lambda: path.unlink(missing_ok=True))
+        await self._on_thread(lambda: path.unlink(missing_ok=True))
 
     async def scan(self, queue: str) -> AsyncIterator[Blob]:
         rules.check_queue(queue)
-        for blob in await self._off_loop(lambda: self._list(queue)):
+        for blob in await self._on_thread(lambda: self._list(queue)):
             yield blob
 
     async def close(self) -> None:
@@ -71,17 +72,18 @@ class FolderBlobs:
         if not (self._may_create or self._root.is_dir()):
             raise _not_provisioned()
         disk.make_folder(path.parent)
-        # Named like any blob, so that a draft left by a crash is cleared as an orphan.
-        draft = path.with_name(os.urandom(16).hex())
+        # The temporary file has a blob's name. If a crash leaves it behind, it is then cleared
+        # like any other blob that no message refers to.
+        temporary = path.with_name(os.urandom(16).hex())
         try:
-            with open(disk.create_file(draft), "wb") as file:
+            with open(disk.create_file(temporary), "wb") as file:
                 file.write(data)
                 file.flush()
-                os.utime(draft, (now, now))
+                os.utime(temporary, (now, now))
                 os.fsync(file.fileno())
-            draft.replace(path)
+            temporary.replace(path)
         except OSError:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
             raise
         disk.sync_folder(path.parent)
 
@@ -93,51 +95,51 @@ class FolderBlobs:
                     blobs.append(Blob(name, path.stat().st_mtime))
         return blobs
 
-    async def _off_loop(self, work: Callable[[], R]) -> R:
+    async def _on_thread(self, work: Callable[[], R]) -> R:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, work)
         except OSError as error:
-            raise disk.explain(error, self._root) from error
+            raise disk.error_for(error, self._root) from error
 
 
 @dataclass
-class Shelf:
-    """What all connections to one memory storage share."""
+class MemoryContainer:
+    """The blobs that all connections to one `MemoryStorage` share: each one's data and time."""
 
     exists: bool = False
     blobs: dict[str, tuple[bytes, float]] = field(default_factory=dict)
 
 
 class MemoryBlobs:
-    def __init__(self, shelf: Shelf, create: bool) -> None:
-        self._shelf, self._may_create = shelf, create
+    def __init__(self, container: MemoryContainer, create: bool) -> None:
+        self._container, self._may_create = container, create
 
     async def create(self) -> None:
-        self._shelf.exists = True
+        self._container.exists = True
 
     async def put(self, name: str, data: bytes) -> None:
         rules.check_blob(name)
-        if not (self._may_create or self._shelf.exists):
+        if not (self._may_create or self._container.exists):
             raise _not_provisioned()
         await self.create()
-        self._shelf.blobs[name] = bytes(data), wall_time()
+        self._container.blobs[name] = bytes(data), wall_time()
 
     async def get(self, name: str) -> bytes:
         rules.check_blob(name)
         try:
-            return self._shelf.blobs[name][0]
+            return self._container.blobs[name][0]
         except KeyError:
             raise _not_found(name) from None
 
     async def delete(self, name: str) -> None:
         rules.check_blob(name)
-        self._shelf.blobs.pop(name, None)
+        self._container.blobs.pop(name, None)
 
     async def scan(self, queue: str) -> AsyncIterator[Blob]:
         rules.check_queue(queue)
-        for name, (_, created) in list(self._shelf.blobs.items()):
+        for name, (_, created) in list(self._container.blobs.items()):
             if name.startswith(f"{queue}/"):
                 yield Blob(name, created)
 
     async def close(self) -> None:
-        """The blobs outlive any one connection."""
+        """Does nothing, because other connections share the blobs."""

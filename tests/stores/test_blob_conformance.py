@@ -30,7 +30,7 @@ async def test_bytes_come_back_unchanged(blobs, queue_name, size):
     assert await blobs.get(name) == data
 
 
-async def test_a_put_replaces_its_namesake(blobs, queue_name):
+async def test_a_put_replaces_a_blob_of_the_same_name(blobs, queue_name):
     name = name_in(queue_name)
     await blobs.put(name, b"the first")
     await blobs.put(name, b"second")

@@ -11,8 +11,8 @@ import pytest
 
 from pubsub.errors import BlobNotFound, LeaseLost, QueueNotFound
 from pubsub.stores.embedded import FolderStorage, MemoryStorage
-from pubsub.stores.sqlite import database
-from pubsub.stores.sqlite.tables import Tables
+from pubsub.stores.sqlite import database, file
+from pubsub.stores.sqlite.queues import SqliteQueues
 from tests.support.waiting import until
 from triggers.errors import ConfigurationError, Throttled
 
@@ -122,31 +122,33 @@ def test_memory_is_repeatable_threadless_and_outlives_its_event_loops():
     assert [count for *_, count in first] == [1, 2]
 
 
-def test_the_work_of_a_lease_does_not_grow_with_depth():
-    def steps(depth):
-        taken = []
-        with contextlib.closing(sqlite3.connect(":memory:")) as connection:
-            tables = Tables(connection, "r")
-            tables.create_schema()
-            tables.create("jobs")
-            for delay in [1000] * depth + [1] * depth + [0] * depth:
-                tables.put("jobs", "text", delay)
-            tables.now = 2
-            connection.set_progress_handler(lambda: taken.append(1), 10)
-            for message in tables.lease("jobs", 32, 60):
-                tables.delete("jobs", message.id, message.receipt)
-            assert tables.count("jobs") == 3 * depth - 32
+async def test_the_work_of_a_lease_does_not_grow_with_depth():
+    loop = asyncio.get_running_loop()
+
+    async def steps(depth):
+        taken, memory = [], database.MemoryDatabase()
+        store = SqliteQueues(memory)
+        await store.create("jobs")
+        loop.wall_time = lambda: 0
+        for delay in [1000] * depth + [1] * depth + [0] * depth:
+            await store.put("jobs", "text", delay)
+        loop.wall_time = lambda: 2
+        connection = await memory.run(file.Access.READ, lambda tx: tx.connection)
+        connection.set_progress_handler(lambda: taken.append(1), 10)
+        for message in await store.lease("jobs", 32, 60):
+            await store.delete("jobs", message.id, message.receipt)
+        assert await store.count("jobs") == 3 * depth - 32
         return len(taken)
 
-    assert steps(3000) == steps(300)
+    assert await steps(3000) == await steps(300) > 0
 
 
 async def test_concurrent_calls_share_a_commit_and_fail_alone(statements, store):
     statements.clear()
     puts = [store.put("jobs", "text") for _ in range(50)]
-    refusal, *ids = await asyncio.gather(store.put("none", "text"), *puts, return_exceptions=True)
+    error, *ids = await asyncio.gather(store.put("none", "text"), *puts, return_exceptions=True)
     assert statements.count("COMMIT") == 1
-    assert isinstance(refusal, QueueNotFound)
+    assert isinstance(error, QueueNotFound)
     assert len(set(ids)) == await store.count("jobs") == 50
 
 
@@ -178,7 +180,7 @@ async def test_the_loop_runs_on_while_another_writer_holds_the_lock(statements, 
 
 
 async def test_a_lock_that_is_never_released_is_reported(store, folder, monkeypatch):
-    monkeypatch.setattr(database, "LOCK_TIMEOUT", 0.05)
+    monkeypatch.setattr(file, "LOCK_TIMEOUT", 0.05)
     with raw(folder) as other:
         other.execute("BEGIN IMMEDIATE")
         with pytest.raises(Throttled, match="locked"):
@@ -216,7 +218,7 @@ async def test_a_newer_schema_is_refused(store, folder):
 
 
 @pytest.mark.parametrize("kind", ["text", "database"])
-async def test_a_strangers_file_is_refused_and_left_alone(tmp_path, kind):
+async def test_another_programs_file_is_refused_and_left_alone(tmp_path, kind):
     path = tmp_path / database.FILE_NAME
     if kind == "text":
         path.write_text("notes\n" * 100)

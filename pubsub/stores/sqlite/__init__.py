@@ -1,1 +1,6 @@
-"""The embedded queue store: `store` is its face, `tables` its SQL, the rest runs that SQL."""
+"""The embedded store's SQLite database.
+
+- `queues` is the queue store, with the SQL of each operation.
+- `database` runs a store's operations in transactions, on a file or in memory.
+- `file` has the schema, and opens and locks the file.
+"""

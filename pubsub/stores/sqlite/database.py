@@ -1,197 +1,142 @@
-"""One blocking connection to the database file, which many processes share."""
+"""Runs a store's operations in transactions, on a database in a file or in memory."""
 
-import contextlib
-import functools
-import os
-import random
+import asyncio
 import sqlite3
 import threading
-import time
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+from pubsub.errors import StorageFull
 from pubsub.stores import disk
-from pubsub.stores.sqlite.store import Need
-from pubsub.stores.sqlite.tables import APPLICATION_ID, VERSION, Tables
-from triggers.errors import ConfigurationError, Throttled, WakeqError
+from pubsub.stores.sqlite.file import Access, DatabaseFile, Transaction, create_schema
+from triggers._runtime.clock import wall_clock, wall_time
+from triggers._runtime.loop_thread import call_on
+from triggers._runtime.pool import ThreadPool
+from triggers.errors import WakeqError
 
 R = TypeVar("R")
 
 FILE_NAME = "queues.sqlite3"
-LOCK_TIMEOUT = 5.0
 
-_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
-_NO_ACCESS = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM)
-_LOCKED = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
-
-# Closing any descriptor of a file drops all of this process's locks on it, so no thread may open
-# the database while another still holds the descriptor that created it.
-_creating = threading.Lock()
+_MAX_BATCH = 256  # Limits how long other processes wait for the write lock.
 
 
-class Database:
-    """Opens on first use, and again after a fork or after its file was replaced."""
+class Database(Protocol):
+    def run(self, access: Access, operation: Callable[[Transaction], R]) -> Awaitable[R]:
+        """Run `operation` atomically, after those that were given before it.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._path = folder, folder / FILE_NAME
-        self._tables: Tables | None = None
-        self._inode = 0
-        self._syncing: bool | None = None
-        self._jitter = random.Random()
-        self.lock = threading.RLock()
-        _fork_guard().watch(self)
+        Operations may share a transaction, so one that raises a `WakeqError`, such as `LeaseLost`,
+        must do so before it writes anything. Any other error fails the whole transaction.
+        """
 
-    def transact(self, need: Need, work: Callable[[Tables], R]) -> R:
-        """Do all of `work` or none. It may be started more than once."""
-        started = time.monotonic()
-        while True:
-            try:
-                with self.lock:
-                    return self._attempt(need, work)
-            except OSError as error:
-                raise disk.explain(error, self._folder) from error
-            except sqlite3.Error as error:
-                code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)
-                waited = time.monotonic() - started
-                if code & 0xFF not in _LOCKED or waited > LOCK_TIMEOUT:
-                    raise self._explain(error, code) from error
-            # SQLite's own waits grow to 100 ms, and starve a process beside a busy one.
-            time.sleep(self._jitter.uniform(0.5, 1) * min(0.0002 + waited / 8, 0.002))
-
-    def close(self) -> None:
-        with self.lock:
-            if self._tables:
-                self._tables.connection.close()
-            self._tables = self._syncing = None
-
-    def _attempt(self, need: Need, work: Callable[[Tables], R]) -> R:
-        if self._tables and self._inode != self._current_inode():
-            self.close()  # What went into a deleted file would be seen by nobody.
-        tables = self._tables = self._tables or self._open()
-        connection = tables.connection
-        if need is not Need.READ and self._syncing != (need is Need.SYNC):
-            connection.execute(f"PRAGMA synchronous = {'FULL' if need is Need.SYNC else 'NORMAL'}")
-            self._syncing = need is Need.SYNC
-        connection.execute("BEGIN" if need is Need.READ else "BEGIN IMMEDIATE")
-        with connection:
-            return work(tables)
-
-    def _current_inode(self) -> int | None:
-        try:
-            return os.stat(self._path).st_ino
-        except FileNotFoundError:
-            return None
-
-    def _open(self) -> Tables:
-        with _creating, contextlib.ExitStack() as on_failure:
-            disk.make_folder(self._folder)
-            with contextlib.suppress(FileExistsError):
-                os.close(disk.create_file(self._path))  # SQLite's side files copy its mode.
-                disk.sync_folder(self._folder)
-            self._inode = os.stat(self._path).st_ino
-            connection = sqlite3.connect(
-                self._path, timeout=0, isolation_level=None, check_same_thread=False
-            )
-            on_failure.callback(connection.close)
-            tables = Tables(connection, receipt_prefix=f"{os.urandom(8).hex()}-")
-            self._prepare(tables)
-            on_failure.pop_all()
-            return tables
-
-    def _prepare(self, tables: Tables) -> None:
-        connection = tables.connection
-        blank = self._is_blank(connection)  # First, so that a stranger's file is left as it was.
-        connection.executescript(
-            """PRAGMA journal_mode = WAL;
-            PRAGMA journal_size_limit = 16777216;
-            PRAGMA fullfsync = ON;
-            PRAGMA secure_delete = OFF;"""
-        )
-        if blank:
-            connection.execute("BEGIN IMMEDIATE")
-            with connection:
-                if self._is_blank(connection):
-                    tables.create_schema()
-
-    def _is_blank(self, connection: sqlite3.Connection) -> bool:
-        """Refuses a file that is neither blank nor ours."""
-        application, version, objects = connection.execute(
-            """SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
-            FROM pragma_application_id, pragma_user_version"""
-        ).fetchone()
-        if not (application or version or objects):
-            return True
-        if application != APPLICATION_ID:
-            raise self._not_ours()
-        if version > VERSION:
-            raise ConfigurationError(
-                f"{self._path} was written by a later release of wakeq (schema {version}; this "
-                f"release reads {VERSION}). Upgrade wakeq, or use another folder."
-            )
-        return False
-
-    def _not_ours(self) -> ConfigurationError:
-        return ConfigurationError(
-            f"{self._path} is not a wakeq database. Move it away, or use another folder."
-        )
-
-    def _explain(self, error: sqlite3.Error, code: int) -> WakeqError:
-        kind = code & 0xFF
-        if kind in _LOCKED:
-            return Throttled(
-                f"Another process has kept {self._path} locked for {LOCK_TIMEOUT:g} seconds"
-            )
-        if code in _NO_ROOM:
-            self._recycle_log()
-            return disk.full(self._folder, error)
-        self.close()
-        if kind == sqlite3.SQLITE_NOTADB:
-            return self._not_ours()
-        if kind == sqlite3.SQLITE_CORRUPT:
-            return ConfigurationError(
-                f"{self._path} is damaged ({error}). Restore it, salvage it with the sqlite3 "
-                "shell's .recover, or use another folder."
-            )
-        return (disk.unusable if kind in _NO_ACCESS else disk.failed)(self._folder, error)
-
-    def _recycle_log(self) -> None:
-        """Let leases and deletes reuse the log's space, so that a full store can be drained."""
-        with self.lock, contextlib.suppress(sqlite3.Error):
-            if self._tables:
-                self._tables.connection.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
+    async def close(self) -> None: ...
 
 
-class _ForkGuard:
-    """Closes every connection for the moment of a fork.
-
-    SQLite records its locks per process. A child would inherit the record but not the locks, and
-    then even a new connection of its own could have the log deleted under it.
-    """
+class MemoryDatabase:
+    """Runs each operation on the caller's own thread."""
 
     def __init__(self) -> None:
-        self._databases: weakref.WeakSet[Database] = weakref.WeakSet()
-        self._lock = threading.Lock()
-        self._held = contextlib.ExitStack()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(
-                before=self._hold, after_in_parent=self._release, after_in_child=self._release
-            )
+        connection = sqlite3.connect(":memory:", check_same_thread=False)
+        weakref.finalize(self, connection.close).atexit = False
+        create_schema(connection)
+        self._transaction = Transaction(connection, token_prefix="r")
+        self._lock = threading.Lock()  # The blocking API calls from a loop on another thread.
 
-    def watch(self, database: Database) -> None:
-        with self._lock:
-            self._databases.add(database)
+    async def run(self, access: Access, operation: Callable[[Transaction], R]) -> R:
+        await asyncio.sleep(0)  # Let other tasks run, as a real request would.
+        with self._lock, self._transaction.connection:
+            self._transaction.now = wall_time()
+            return operation(self._transaction)
 
-    def _hold(self) -> None:
-        self._lock.acquire()
-        for database in self._databases:
-            self._held.enter_context(database.lock)
-            database.close()
-
-    def _release(self) -> None:
-        self._held.close()
-        self._lock.release()
+    async def close(self) -> None:
+        """Does nothing, because other connections share the data."""
 
 
-_fork_guard = functools.cache(_ForkGuard)
+class _Request(NamedTuple):
+    access: Access
+    operation: Callable[[Transaction], object]
+    future: asyncio.Future[Any]
+
+
+class FileDatabase:
+    """Runs operations on a thread. Those that are waiting form a batch, and share one commit."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = DatabaseFile(folder / FILE_NAME)
+        self._loop, self._clock = asyncio.get_running_loop(), wall_clock()
+        self._thread = ThreadPool(1, linger=disk.THREAD_LINGER, name="wakeq-sqlite")
+        self._waiting: deque[_Request] = deque()
+        self._start_scheduled = False
+
+    def run(self, access: Access, operation: Callable[[Transaction], R]) -> asyncio.Future[R]:
+        future: asyncio.Future[R] = self._loop.create_future()
+        self._waiting.append(_Request(access, operation, future))
+        if not self._start_scheduled:
+            self._start_scheduled = True
+            self._loop.call_soon(self._start)  # Lets the other ready tasks join the batch.
+        return future
+
+    async def close(self) -> None:
+        await self._loop.run_in_executor(self._thread, self._commit_and_close)
+
+    def _start(self) -> None:
+        self._start_scheduled = False
+        try:
+            self._thread.execute(self._commit_waiting)
+        except RuntimeError as error:  # No thread could be started.
+            batch = self._take(len(self._waiting))
+            _set_results(batch, [error] * len(batch))
+
+    def _commit_and_close(self) -> None:
+        self._commit_waiting()
+        self._file.close()
+
+    def _commit_waiting(self) -> None:
+        while self._waiting:
+            if batch := self._take(_MAX_BATCH):
+                self._commit(batch)
+
+    def _take(self, limit: int) -> list[_Request]:
+        batch: list[_Request] = []
+        while self._waiting and len(batch) < limit:
+            request = self._waiting.popleft()
+            if not request.future.cancelled():
+                batch.append(request)
+        return batch
+
+    def _commit(self, batch: list[_Request]) -> None:
+        def run_batch(transaction: Transaction) -> list[object]:
+            # The clock is read once the lock is held, so that waiting for it shortens no lease.
+            transaction.now = self._clock()
+            return [_result_or_error(request, transaction) for request in batch]
+
+        try:
+            results = self._file.transact(max(request.access for request in batch), run_batch)
+        except Exception as error:
+            if isinstance(error, StorageFull) and len(batch) > 1:
+                # Try each alone, so that a put that does not fit cannot fail a delete.
+                for request in batch:
+                    self._commit([request])
+                return
+            results = [error] * len(batch)
+        call_on(self._loop, lambda: _set_results(batch, results))
+
+
+def _result_or_error(request: _Request, transaction: Transaction) -> object:
+    try:
+        return request.operation(transaction)
+    except WakeqError as error:
+        return error
+
+
+def _set_results(batch: list[_Request], results: list[object]) -> None:
+    for request, result in zip(batch, results, strict=True):
+        if request.future.done():
+            continue
+        if isinstance(result, Exception):
+            request.future.set_exception(result)
+        else:
+            request.future.set_result(result)
