@@ -71,5 +71,5 @@ async def test_a_provisioned_store_works_for_those_who_may_not_create(
 async def test_a_name_cannot_reach_outside_the_store(blobs):
     for name in ["../queues.sqlite3", f"../{'0' * 32}", f"/abc/{'0' * 32}", "abc/short", ""]:
         for call in (blobs.get, blobs.delete, lambda name: blobs.put(name, b"")):
-            with pytest.raises(ValueError, match="no blob name"):
+            with pytest.raises(ValueError, match="not a valid blob name"):
                 await call(name)

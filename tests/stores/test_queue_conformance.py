@@ -170,7 +170,7 @@ async def test_connections_see_each_others_messages(any_storage, store, queue):
 
 async def test_illegal_names_are_refused(store):
     for name in ["ab", "a" * 64, "Upper", "a--b", "-ab", "ab-", "a/b", "abc\n"]:
-        with pytest.raises(ValueError, match="no queue name"):
+        with pytest.raises(ValueError, match="not a valid queue name"):
             await store.create(name)
 
 
