@@ -2,13 +2,13 @@
 
 import heapq
 import itertools
-import os
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from triggers._runtime.clock import Duration, seconds
+from triggers._runtime.forks import PerProcess
 from triggers._runtime.pool import report_uncaught
 
 SECOND = 1_000_000_000
@@ -119,10 +119,5 @@ class ManualClock(Clock):
         return True
 
 
-_clocks: dict[int, RealClock] = {}
-
-
-def shared_clock() -> RealClock:
-    """This process's clock. A forked child gets its own."""
-    pid = os.getpid()
-    return _clocks.get(pid) or _clocks.setdefault(pid, RealClock())
+shared_clock = PerProcess(RealClock)
+"""The clock that fibers share. A forked child gets its own, with none of its parent's alarms."""

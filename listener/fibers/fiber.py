@@ -7,18 +7,34 @@ from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from itertools import repeat
 from threading import Lock, get_ident
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
-from listener.fibers.actions import Action, as_action, run_action
 from listener.fibers.clocks import Clock, nanoseconds, shared_clock
-from listener.fibers.errors import FiberClosed, FiberFull
 from listener.fibers.executors import FAIL_SAFE, Executor
 from triggers._runtime.clock import Duration, seconds
+from triggers.errors import WakeqError
 
 Task = Callable[..., object]
 Dispatcher = Callable[[Callable[[], None]], object]
 
 LONGEST_BATCH = 1024
+
+
+class FiberClosed(WakeqError):
+    """The fiber, or its event loop, is closed. The task was not accepted."""
+
+
+class FiberFull(WakeqError):
+    """The fiber already holds `max_queued` tasks. The task was not accepted."""
+
+
+class Action(Protocol):
+    """A task that allocates nothing when it is enqueued. It pays only on very deep backlogs."""
+
+    def execute(self) -> object: ...
+
+    def release(self) -> object:
+        """Called once after `execute`, even if that raised."""
 
 
 class Fiber:
@@ -67,7 +83,7 @@ class Fiber:
 
     def enqueue(self, fn: Task | Action, /, *args: Any) -> None:
         """Run `fn(*args)` after everything queued. Raises `FiberClosed` or `FiberFull`."""
-        task = (fn, args) if callable(fn) else as_action(fn, args)
+        task = (fn, args) if callable(fn) else _as_action(fn, args)
         with self._lock:
             if self._may_refuse:
                 self._check_open()
@@ -113,7 +129,7 @@ class Fiber:
         task = None
         with self._lock:
             if first is not None:
-                task = (first, args) if callable(first) else as_action(first, args)
+                task = (first, args) if callable(first) else _as_action(first, args)
                 self._check_open()
                 self._tasks.appendleft(task)
             wake = self._unpause()
@@ -149,7 +165,7 @@ class Fiber:
         await self.aclose()
 
     def _clock(self) -> Clock:
-        return shared_clock()
+        return shared_clock.get()
 
     def _may_block(self) -> bool:
         """Whether the tasks are sure to run while this thread waits for them."""
@@ -251,7 +267,7 @@ class Fiber:
                     if result is not None and isinstance(result, Coroutine):
                         return result
                 else:
-                    run_action(task)
+                    _run_action(task)
             except (Exception, asyncio.CancelledError) as error:
                 self._executor.task_failed(error)
         return None
@@ -286,6 +302,25 @@ class Fiber:
         self._wake(run)
         dispatching = None
         return inline
+
+
+def _as_action(task: object, args: tuple[object, ...]) -> object:
+    if args or not (hasattr(task, "execute") and hasattr(task, "release")):
+        raise TypeError(
+            "a task is a callable and its arguments, as in enqueue(fn, 1, 2), or a lone object "
+            f"with execute() and release(); got {type(task).__name__}"
+        )
+    return task
+
+
+def _run_action(action: Action) -> None:
+    try:
+        result = action.execute()
+        if result is not None and isinstance(result, Coroutine):
+            result.close()
+            raise TypeError(f"{type(action).__name__}.execute must be a def, not an async def")
+    finally:
+        action.release()
 
 
 def _cannot_await(coroutine: Coroutine[Any, Any, object]) -> TypeError:
