@@ -13,7 +13,7 @@ from triggers._runtime.pool import report_uncaught
 
 SECOND = 1_000_000_000
 
-Ring = Callable[[int], object]
+AlarmCallback = Callable[[int], object]
 
 
 def nanoseconds(duration: Duration, name: str, *, least: float = 0) -> int:
@@ -21,22 +21,25 @@ def nanoseconds(duration: Duration, name: str, *, least: float = 0) -> int:
 
 
 class Clock(ABC):
-    """Calls `ring(alarm)` when an alarm is due, never under its own lock. Ties ring in order."""
+    """Calls `callback(alarm)` when an alarm is due, and never while it holds its own lock.
+
+    An alarm is known by its number. Alarms with the same time fire in the order they were set.
+    """
 
     def __init__(self) -> None:
         self._changed = threading.Condition(threading.Lock())
         self._numbers = itertools.count()
-        self._rings: dict[int, Ring] = {}
+        self._callbacks: dict[int, AlarmCallback] = {}
         self._heap: list[tuple[int, int]] = []  # (due, alarm), cancelled ones included.
 
     @abstractmethod
     def now(self) -> int: ...
 
-    def set_alarm(self, due: int, ring: Ring) -> int:
+    def set_alarm(self, due: int, callback: AlarmCallback) -> int:
         with self._changed:
-            self._keep_watch()
+            self._ensure_thread()
             alarm = next(self._numbers)
-            self._rings[alarm] = ring
+            self._callbacks[alarm] = callback
             heapq.heappush(self._heap, (due, alarm))
             if self._heap[0][1] == alarm:
                 self._changed.notify()
@@ -44,78 +47,78 @@ class Clock(ABC):
 
     def cancel(self, alarm: int) -> None:
         with self._changed:
-            self._rings.pop(alarm, None)
-            if len(self._heap) > 2 * len(self._rings):
-                self._heap = [entry for entry in self._heap if entry[1] in self._rings]
+            self._callbacks.pop(alarm, None)
+            if len(self._heap) > 2 * len(self._callbacks):
+                self._heap = [entry for entry in self._heap if entry[1] in self._callbacks]
                 heapq.heapify(self._heap)
-            if not self._rings:
+            if not self._callbacks:
                 self._changed.notify()
 
     @abstractmethod
-    def _keep_watch(self) -> None:
-        """See to it that something will ring the alarm that is about to be set."""
+    def _ensure_thread(self) -> None:
+        """Make sure that some thread will fire the alarm that is about to be set."""
 
-    def _pop_due(self, until: int) -> tuple[int, int, Ring] | None:
+    def _pop_due(self, until: int) -> tuple[int, int, AlarmCallback] | None:
         while self._heap and self._heap[0][0] <= until:
             due, alarm = heapq.heappop(self._heap)
-            if ring := self._rings.pop(alarm, None):
-                return due, alarm, ring
+            if callback := self._callbacks.pop(alarm, None):
+                return due, alarm, callback
         return None
 
 
 class RealClock(Clock):
-    """Rings on one thread, which exists only while an alarm is set."""
+    """Fires alarms on one thread, which exists only while an alarm is set."""
 
-    _watching = False
+    _has_thread = False
 
     def now(self) -> int:
         return time.monotonic_ns()
 
-    def _keep_watch(self) -> None:
-        if not self._watching:
-            threading.Thread(target=self._watch, name="wakeq-timer", daemon=True).start()
-            self._watching = True
+    def _ensure_thread(self) -> None:
+        if not self._has_thread:
+            threading.Thread(target=self._fire_alarms, name="wakeq-timer", daemon=True).start()
+            self._has_thread = True
 
-    def _watch(self) -> None:
-        while self._ring_next():
+    def _fire_alarms(self) -> None:
+        while self._fire_next():
             pass
 
-    def _ring_next(self) -> bool:
+    def _fire_next(self) -> bool:
         with self._changed:
             while (entry := self._pop_due(self.now())) is None:
-                if not self._rings:
-                    self._watching = False
+                if not self._callbacks:
+                    self._has_thread = False
                     return False
                 wait = (self._heap[0][0] - self.now()) / SECOND
                 self._changed.wait(min(wait, threading.TIMEOUT_MAX))
-        _, alarm, ring = entry
+        _, alarm, callback = entry
         try:
-            ring(alarm)
+            callback(alarm)
         except BaseException as error:
             report_uncaught(error)
         return True
 
 
 class ManualClock(Clock):
-    """Stands still until it is stepped."""
+    """Moves only when `step` is called."""
 
     _now = 0
 
     def now(self) -> int:
         return self._now
 
-    def _keep_watch(self) -> None:
-        """Whoever calls `step` does."""
+    def _ensure_thread(self) -> None:
+        """No thread is needed, since the caller of `step` fires the alarms."""
 
     def step(self, until: int) -> bool:
-        """Move to the next alarm and ring it; with none left by `until`, move there instead."""
+        """Move to the next alarm or to `until`, whichever is first. True if an alarm fired."""
         with self._changed:
             entry = self._pop_due(until)
             self._now = max(self._now, entry[0] if entry else until)
         if entry is None:
             return False
-        _, alarm, ring = entry
-        ring(alarm)
+        _, alarm, callback = entry
+        callback(alarm)
         return True
 
 

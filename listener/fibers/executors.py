@@ -11,7 +11,7 @@ class Executor:
     """What happens around a batch, and when one of its tasks fails. Fibers may share one."""
 
     def before_batch(self) -> None:
-        """Called where the tasks run. Must not raise."""
+        """Called on the thread that runs the tasks. Must not raise."""
 
     def after_batch(self) -> None:
         """Called however the batch ended. Must not raise."""
@@ -35,7 +35,7 @@ class FailSafeExecutor(Executor):
         if self._on_error is None:
             log.error("A fiber's task failed", exc_info=error)
         else:
-            _call_back("on_error", self._on_error, error)
+            _call_and_log("on_error", self._on_error, error)
 
 
 FAIL_SAFE = FailSafeExecutor()
@@ -53,18 +53,18 @@ class BeforeAfterExecutor(Executor):
         self._before, self._after, self._inner = before, after, executor
 
     def before_batch(self) -> None:
-        _call_back("before", self._before)
+        _call_and_log("before", self._before)
         self._inner.before_batch()
 
     def after_batch(self) -> None:
         self._inner.after_batch()
-        _call_back("after", self._after)
+        _call_and_log("after", self._after)
 
     def task_failed(self, error: BaseException) -> None:
         self._inner.task_failed(error)
 
 
-def _call_back(name: str, callback: Callable[..., object], *args: object) -> None:
+def _call_and_log(name: str, callback: Callable[..., object], *args: object) -> None:
     # A broken callback must not keep the tasks from running.
     try:
         callback(*args)

@@ -17,7 +17,7 @@ from triggers.errors import WakeqError
 Task = Callable[..., object]
 Dispatcher = Callable[[Callable[[], None]], object]
 
-LONGEST_BATCH = 1024
+MAX_BATCH = 1024
 
 
 class FiberClosed(WakeqError):
@@ -29,7 +29,10 @@ class FiberFull(WakeqError):
 
 
 class Action(Protocol):
-    """A task that allocates nothing when it is enqueued. It pays only on very deep backlogs."""
+    """A reusable task, which `release` can return to its owner's pool.
+
+    Enqueuing one allocates nothing. That is worth the trouble only for very long queues.
+    """
 
     def execute(self) -> object: ...
 
@@ -40,11 +43,14 @@ class Action(Protocol):
 class Fiber:
     """A queue of tasks that run one at a time, in order. Any thread may call any method."""
 
-    # Whoever sets `_active` must `_wake` the fiber, and it stays set until a batch ends with
-    # nothing left to run. So there is at most one reader, and it takes tasks without the lock.
+    # Tasks run in batches. The dispatcher is a function that arranges for one batch to be run, for
+    # example by handing it to a thread pool.
+    #
+    # Whoever sets `_active` must call `_dispatch_batch`. The flag stays set until a batch ends with
+    # nothing left to run. So only one batch runs at a time, and it takes tasks without the lock.
     # Neither a task nor the dispatcher is ever called under the lock.
 
-    # Rarely changed, so kept on the class: a fiber is cheap to make.
+    # Most fibers never change these. As class attributes, they keep a fiber cheap to make.
     _executor: Executor = FAIL_SAFE
     _max_queued: int | None = None
     _timers: "set[Timer] | None" = None
@@ -57,8 +63,9 @@ class Fiber:
         self._dispatch = dispatch
         self._lock = Lock()
         self._tasks: deque[Any] = deque()  # Each is `(fn, args)` or an `Action`.
-        self._active = self._paused = self._closed = self._may_refuse = False
-        self._batches = 0
+        self._active = self._paused = self._closed = False
+        self._may_refuse = False  # Until it is set, `enqueue` skips its checks.
+        self._batches_started = 0
         if executor is not None:
             if not isinstance(executor, Executor):
                 raise TypeError(f"executor must be a listener.fibers.Executor, not {executor!r}")
@@ -93,7 +100,7 @@ class Fiber:
             if self._active or self._paused:
                 return
             self._active = True
-        self._wake(self._run, task)
+        self._dispatch_batch(self._run, task)
 
     def schedule(
         self, delay: Duration, fn: Task, /, *args: Any, every: Duration | None = None
@@ -121,7 +128,7 @@ class Fiber:
                 self._cancel_pause_alarm()
             if wait is not None:
                 clock = self._clock()
-                self._pause_alarm = clock.set_alarm(clock.now() + wait, self._time_out)
+                self._pause_alarm = clock.set_alarm(clock.now() + wait, self._on_pause_timeout)
             self._paused = True
 
     def resume(self, first: Task | Action | None = None, /, *args: Any) -> None:
@@ -132,14 +139,15 @@ class Fiber:
                 task = (first, args) if callable(first) else _as_action(first, args)
                 self._check_open()
                 self._tasks.appendleft(task)
-            wake = self._unpause()
-        if wake:
-            self._wake(self._run, task)
+            must_dispatch = self._unpause()
+        if must_dispatch:
+            self._dispatch_batch(self._run, task)
 
     def close(self, timeout: Duration | None = None) -> bool:
         """Refuse new tasks, cancel timers, end any pause, and wait for what is queued to run.
 
-        Returns whether it all has. With no timeout, it does not wait where that could deadlock.
+        Returns whether every task has run. With no timeout, it returns at once if waiting could
+        deadlock, as it would inside one of the fiber's own tasks.
         """
         timeout = None if timeout is None else seconds(timeout, "timeout")
         drained = self._begin_closing()
@@ -181,7 +189,7 @@ class Fiber:
         self._pause_alarm = None
 
     def _unpause(self) -> bool:
-        """Under the lock. Returns whether the caller must now `_wake` the fiber."""
+        """Call it under the lock. Returns whether the caller must now call `_dispatch_batch`."""
         if self._pause_alarm is not None:
             self._cancel_pause_alarm()
         self._paused = False
@@ -190,52 +198,53 @@ class Fiber:
         self._active = True
         return True
 
-    def _time_out(self, alarm: int) -> None:
+    def _on_pause_timeout(self, alarm: int) -> None:
         with self._lock:
-            wake = alarm == self._pause_alarm and self._unpause()
-        if wake:
-            self._wake(self._run)
+            must_dispatch = alarm == self._pause_alarm and self._unpause()
+        if must_dispatch:
+            self._dispatch_batch(self._run)
 
     def _begin_closing(self) -> Future[bool]:
         with self._lock:
             self._closed = self._may_refuse = True
             for timer in list(self._timers or ()):
                 timer._stop()
-            wake = self._unpause()
+            must_dispatch = self._unpause()
             if (drained := self._drained) is None:
                 drained = Future()
-                drained.set_running_or_notify_cancel()  # One waiter cannot cancel it for all.
+                drained.set_running_or_notify_cancel()  # So that no waiter can cancel it.
                 if self._active:
                     self._drained = drained
                 else:
                     drained.set_result(True)
-        if wake:
-            self._wake(self._run)
+        if must_dispatch:
+            self._dispatch_batch(self._run)
         return drained
 
-    def _wake(self, run: Callable[[], None], new_task: object = None) -> None:
-        batches = self._batches
+    def _dispatch_batch(self, run: Callable[[], None], new_task: object = None) -> None:
+        batches = self._batches_started
         try:
             self._dispatch(run)
         except Exception:
-            # The dispatcher refused, unless it ran a batch inline and this came from a task.
-            if batches == self._batches:
+            # If no batch has started, the dispatcher itself failed, so the new task is taken back.
+            # Otherwise the dispatcher ran the batch inline, and the error came from a task.
+            if batches == self._batches_started:
                 with self._lock:
                     self._tasks = deque(task for task in self._tasks if task is not new_task)
                 self._end_batch(stalled=True)
             raise
 
     def _run(self) -> None:
-        """Run one batch, and go to the back of the dispatcher's line if there is more."""
+        """Run one batch. If tasks remain, dispatch another, so that other fibers can run first."""
         errors: tuple[BaseException, ...] = ()
         while True:
-            self._batches += 1
+            self._batches_started += 1
             executor = self._executor
             try:
                 if executor is not FAIL_SAFE:
                     executor.before_batch()
-                turns = self._turns()
-                while (coroutine := self._run_tasks(turns)) is not None:
+                steps = self._batch_steps()
+                while (coroutine := self._run_tasks(steps)) is not None:
                     executor.task_failed(_cannot_await(coroutine))
             except BaseException as error:
                 errors += (error,)
@@ -244,19 +253,20 @@ class Fiber:
                     executor.after_batch()
             except BaseException as error:
                 errors += (error,)
-            if not (self._end_batch() and self._yield_turn()):
+            if not (self._end_batch() and self._dispatch_next()):
                 break
         if errors:
             raise errors[0] if len(errors) == 1 else BaseExceptionGroup("tasks failed", errors)
 
-    def _turns(self) -> Iterator[None]:
+    def _batch_steps(self) -> Iterator[None]:
+        """One step for each task of the batch. Tasks enqueued later wait for the next batch."""
         waiting = len(self._tasks)
-        return repeat(None, waiting if waiting < LONGEST_BATCH else LONGEST_BATCH)
+        return repeat(None, waiting if waiting < MAX_BATCH else MAX_BATCH)
 
-    def _run_tasks(self, turns: Iterator[None]) -> Coroutine[Any, Any, object] | None:
-        """Run a task for each turn, stopping early at a pause or to hand over a coroutine."""
+    def _run_tasks(self, steps: Iterator[None]) -> Coroutine[Any, Any, object] | None:
+        """Run one task for each step. Stop at a pause, or to return a task's coroutine."""
         tasks = self._tasks
-        for _ in turns:
+        for _ in steps:
             if self._paused:
                 break
             task = tasks.popleft()
@@ -273,7 +283,10 @@ class Fiber:
         return None
 
     def _end_batch(self, stalled: bool = False) -> bool:
-        """Return whether another batch is due. A stalled fiber waits for its next wake-up."""
+        """Return whether another batch is due.
+
+        `stalled` means that none can run now, so any tasks wait for the next enqueue or resume.
+        """
         with self._lock:
             if self._tasks and not self._paused and not stalled:
                 return True
@@ -287,8 +300,12 @@ class Fiber:
             drained.set_result(not self._tasks)
         return False
 
-    def _yield_turn(self) -> bool:
-        """Dispatch the next batch. If that is inline, return True: loop, and do not recurse."""
+    def _dispatch_next(self) -> bool:
+        """Dispatch the next batch.
+
+        Returns True if the dispatcher tried to run it inline. The caller then runs it in a loop,
+        because recursion would overflow the stack on a long queue.
+        """
         dispatching: int | None = get_ident()
         inline = False
 
@@ -299,7 +316,7 @@ class Fiber:
             else:
                 self._run()
 
-        self._wake(run)
+        self._dispatch_batch(run)
         dispatching = None
         return inline
 
@@ -333,8 +350,8 @@ def _cannot_await(coroutine: Coroutine[Any, Any, object]) -> TypeError:
 class Timer:
     """The handle of a scheduled task."""
 
-    # Guarded by its fiber's lock. A live timer has either an alarm set or one tick queued, never
-    # both: the next alarm is set only when a tick starts, so ticks cannot pile up.
+    # Its fiber's lock guards its state. A live timer has either an alarm set or one run queued,
+    # never both. The next alarm is set only when a run starts, so runs cannot pile up.
 
     __slots__ = ("_alarm", "_call", "_due", "_fiber", "_interval")
 
@@ -343,10 +360,10 @@ class Timer:
     ) -> None:
         self._fiber, self._due, self._interval = fiber, due, interval
         self._call: tuple[Task, tuple[Any, ...]] | None = (fn, args)
-        self._alarm = fiber._clock().set_alarm(due, self._ring)
+        self._alarm = fiber._clock().set_alarm(due, self._on_alarm)
 
     def cancel(self) -> bool:
-        """Start the task no more, even if it is already queued. False if it was too late."""
+        """Keep the task from starting again, even if it is queued. False if that is too late."""
         with self._fiber._lock:
             return self._stop() is not None
 
@@ -357,18 +374,18 @@ class Timer:
             self._fiber._clock().cancel(self._alarm)
         return call
 
-    def _ring(self, alarm: int) -> None:
+    def _on_alarm(self, alarm: int) -> None:
         fiber = self._fiber
         with fiber._lock:
             if self._call is None:
                 return
-            fiber._tasks.append((self._tick, ()))
+            fiber._tasks.append((self._run, ()))
             if fiber._active or fiber._paused:
                 return
             fiber._active = True
-        fiber._wake(fiber._run)
+        fiber._dispatch_batch(fiber._run)
 
-    def _tick(self) -> object:
+    def _run(self) -> object:
         with self._fiber._lock:
             if self._call is None:
                 return None
@@ -379,5 +396,5 @@ class Timer:
                 clock = self._fiber._clock()
                 missed = (clock.now() - self._due) // self._interval
                 self._due += (missed + 1) * self._interval
-                self._alarm = clock.set_alarm(self._due, self._ring)
+                self._alarm = clock.set_alarm(self._due, self._on_alarm)
         return fn(*args)

@@ -59,7 +59,9 @@ class ThreadFiber(Fiber):
     ) -> None:
         batches: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         super().__init__(batches.put, executor, max_queued)
-        self._thread = threading.Thread(target=_serve, args=(batches,), name=name, daemon=True)
+        self._thread = threading.Thread(
+            target=_run_batches, args=(batches,), name=name, daemon=True
+        )
         self._thread.start()
         self._end_thread = weakref.finalize(self, batches.put, None)
         self._end_thread.atexit = False  # A user's own exit hook may still need the fiber.
@@ -73,7 +75,7 @@ class ThreadFiber(Fiber):
         return drained
 
 
-def _serve(batches: SimpleQueue[Callable[[], None] | None]) -> None:
+def _run_batches(batches: SimpleQueue[Callable[[], None] | None]) -> None:
     while run := batches.get():
         try:
             run()
@@ -107,7 +109,7 @@ class LoopFiber(Fiber):
                 "LoopFiber needs either an asyncio loop (by default the running one) "
                 "or dispatch=, a function that takes a callable"
             )
-        # Batches see the context in which the fiber was made, not that of whoever woke it.
+        # Batches see the context in which the fiber was made, not that of an enqueuer.
         context = contextvars.copy_context()
 
         def start_soon(run: Callable[[], None]) -> None:
@@ -128,7 +130,8 @@ class LoopFiber(Fiber):
     def _begin_closing(self) -> Future[bool]:
         if self._loop is not None and self._loop.is_closed():
             with self._lock:
-                self._closed = self._active = True  # There is nothing left to wake.
+                # Marked active, so that no batch is dispatched to the closed loop.
+                self._closed = self._active = True
             drained = super()._begin_closing()
             self._end_batch(stalled=True)
             return drained
@@ -144,8 +147,8 @@ class LoopFiber(Fiber):
         assert batch is not None
         try:
             self._executor.before_batch()
-            turns = self._turns()
-            while (coroutine := self._run_tasks(turns)) is not None:
+            steps = self._batch_steps()
+            while (coroutine := self._run_tasks(steps)) is not None:
                 try:
                     await coroutine
                 except (Exception, asyncio.CancelledError) as error:
@@ -159,12 +162,12 @@ class LoopFiber(Fiber):
 
     def _batch_done(self, batch: asyncio.Task[None]) -> None:
         _running_batches.discard(batch)
-        # Cancelled from outside, as when the loop shuts down: a new batch would outlive it.
+        # A cancelled batch usually means that the loop is shutting down, so start no other.
         stalled = batch.cancelling() > 0
         if stalled and self._tasks:
             log.warning("A fiber's batch was cancelled with %d tasks still queued", self.queued)
         if self._end_batch(stalled):
-            self._wake(self._run)
+            self._dispatch_batch(self._run)
         if not batch.cancelled() and (error := batch.exception()):
             report = {"message": "A fiber's task failed", "exception": error}
             batch.get_loop().call_exception_handler(report)

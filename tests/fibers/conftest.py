@@ -45,7 +45,7 @@ class Rig:
         self.until(done.is_set)
 
     def elapse(self, seconds):
-        """Let alarms that are due within this time ring, on every fiber."""
+        """Let alarms that are due within this time fire, on every fiber."""
         for fiber in self.fibers:
             if isinstance(fiber, StubFiber):
                 fiber.advance(seconds)
