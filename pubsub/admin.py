@@ -7,7 +7,8 @@ from typing import Any, Unpack
 
 from pubsub import wire
 from pubsub.client import AsyncClient, BlockingClient, blocking
-from pubsub.dead_letters import DeadLetter, Walk, letters_in, load_blob, read_leniently
+from pubsub.dead_letters import DeadLetter, DeadLetterScan, letters_in, load_blob, read_leniently
+from pubsub.headers import NO_HEADERS, Headers
 from pubsub.packing import EncodedPack, fit
 from pubsub.queue import Queue
 from pubsub.queue_client import POISON, TIMEOUT, QueueClient
@@ -40,46 +41,54 @@ class Waiting:
     body: bytes = field(repr=False)
     """Empty if it is in a blob."""
     blob: str | None = None
+    headers: Headers = field(default=NO_HEADERS, repr=False)
 
 
 class AsyncAdmin(AsyncClient):
     """Takes the same settings as a publisher. Only `redrive` creates a queue or uses the bus."""
 
     async def depth(self, queue: Queue[Any]) -> Depth:
-        stored = self._existing(queue)
+        client = self._existing(queue)
         (first, dead), others = await all_of(
-            [all_of([stored.count(0), stored.count(POISON)]), stored.search(1)]
+            [all_of([client.count(0), client.count(POISON)]), client.search(1)]
         )
         counts = [first, *others]
-        sample = await self._sample(stored, counts, 8)
+        sample = await self._sample(client, counts, 8)
         per_message = sum(map(len, sample)) / len(sample) if sample else 1
         messages = sum(counts)
         return Depth(messages, round(messages * per_message), dead, len(counts))
 
     async def shards(self, queue: Queue[Any], *, patience: Duration = TIMEOUT) -> int:
-        """How many shards exist, or 0. Storage has `patience` to give its first answer."""
-        stored = self._existing(queue)
-        # The search takes a refusal for absence; this raises it.
-        await stored.count(0, seconds(patience, "patience"))
-        return len(await stored.search(0))
+        """How many shards exist, or 0. `patience` is the timeout for storage's first answer."""
+        client = self._existing(queue)
+        # The search reads a refused request as a missing shard, so ask once in a way that raises.
+        await client.count(0, seconds(patience, "patience"))
+        return len(await client.search(0))
 
     async def peek(self, queue: Queue[Any], limit: int = 32) -> list[Waiting]:
         """Items that are ready to run, from each shard's first 32 messages. Changes nothing."""
         _check_limit(limit)
-        stored = self._existing(queue)
-        counts = await stored.count_all(1, search=True)
+        client = self._existing(queue)
+        counts = await client.count_all(1, search=True)
         waiting = [
-            Waiting(id, pack.attempts, datetime.fromtimestamp(pack.enqueued, UTC), body, pack.blob)
-            for pack in await self._sample(stored, counts, max(1, limit))
-            for id, body in zip(pack.ids, pack.bodies or [b""], strict=True)
+            Waiting(
+                id,
+                pack.attempts,
+                datetime.fromtimestamp(pack.enqueued, UTC),
+                body,
+                pack.blob,
+                headers,
+            )
+            for pack in await self._sample(client, counts, max(1, limit))
+            for id, body, headers in pack.items()
         ]
         return waiting[:limit]
 
     async def purge(self, queue: Queue[Any]) -> int:
         """Delete every message but the dead letters. Returns about how many there were."""
-        stored = self._existing(queue)
-        counts = await stored.count_all(1, search=True)
-        await all_of([stored.clear(shard) for shard in range(len(counts))])
+        client = self._existing(queue)
+        counts = await client.count_all(1, search=True)
+        await all_of([client.clear(shard) for shard in range(len(counts))])
         return sum(counts)
 
     async def dead_letters(
@@ -88,14 +97,14 @@ class AsyncAdmin(AsyncClient):
         """All dead letters, or those with these ids, in which case large bodies are loaded too."""
         if limit is not None:
             _check_limit(limit)
-        stored, wanted = self._existing(queue), _id_set(ids)
+        client, wanted = self._existing(queue), _id_set(ids)
         letters: list[DeadLetter] = []
-        for message in await self._dead_messages(stored, limit if wanted is None else None):
+        for message in await self._dead_messages(client, limit if wanted is None else None):
             pack = read_leniently(message)
             if wanted is not None:
                 if wanted.isdisjoint(pack.ids):
                     continue
-                await load_blob(stored, pack)
+                await load_blob(client, pack)
             letters += [
                 letter
                 for letter in letters_in(queue.name, pack)
@@ -105,27 +114,27 @@ class AsyncAdmin(AsyncClient):
 
     async def redrive(self, queue: Queue[Any], ids: Collection[str] | None = None) -> int:
         """Queue dead letters again, with the same ids and fresh attempts. Returns how many."""
-        outbox = self._connection().sender(queue)
+        sender = self._connection().sender(queue)
 
-        async def requeue(message: Message, pack: Pack, walk: Walk) -> None:
+        async def requeue(message: Message, pack: Pack, scan: DeadLetterScan) -> None:
             if pack.death or pack.ids != [message.id]:
                 # It keeps its enqueue time, and is due now.
                 waited = max(0, round(wall_time() - pack.enqueued))
                 fresh = replace(pack, attempts=0, crashes=0, death=None, delay=waited)
-                parcels = fit(fresh, queue.format)
+                packs = fit(fresh, queue.format)
             else:  # Bare or unreadable, and put here by another consumer.
-                parcels = [EncodedPack(pack, message.text)]
-            stored, _ = max(await all_of([outbox.put(parcel) for parcel in parcels]))
-            await outbox.announcer.covered(stored)
-            await walk.remove(message)
+                packs = [EncodedPack(pack, message.text)]
+            latest, _ = max(await all_of([sender.put(encoded) for encoded in packs]))
+            await sender.wait_until_covered(latest)
+            await scan.remove(message)
 
         return await self._for_each_dead(queue, ids, requeue)
 
     async def purge_dead(self, queue: Queue[Any], ids: Collection[str] | None = None) -> int:
         """Delete dead letters, and their blobs. Returns how many."""
 
-        async def delete(message: Message, pack: Pack, walk: Walk) -> None:
-            await walk.remove(message)
+        async def delete(message: Message, pack: Pack, scan: DeadLetterScan) -> None:
+            await scan.remove(message)
             if pack.blob:
                 await self._existing(queue).delete_blob(pack.blob)
 
@@ -137,39 +146,39 @@ class AsyncAdmin(AsyncClient):
         Hidden messages cannot be searched, so the queue must be empty. Younger blobs are spared
         because their messages may be on the way.
         """
-        stored = self._existing(queue)
+        client = self._existing(queue)
         cutoff = wall_time() - seconds(older_than, "older_than")
-        old = [blob.name async for blob in stored.blobs.scan(queue.name) if blob.created <= cutoff]
+        old = [blob.name async for blob in client.blobs.scan(queue.name) if blob.created <= cutoff]
         if not old:
             return 0
-        before = await stored.count_all(1, search=True)
-        dead = await self._dead_messages(stored, None)
-        after = await stored.count_all(1, search=True)
-        if any(before + after) or await stored.count(POISON) != len(dead):
+        before = await client.count_all(1, search=True)
+        dead = await self._dead_messages(client, None)
+        after = await client.count_all(1, search=True)
+        if any(before + after) or await client.count(POISON) != len(dead):
             raise WakeqError(f"Queue {queue.name!r} is in use; clear orphans when it is empty")
         if not all(wire.is_bare(message) or read_leniently(message).death for message in dead):
             raise WakeqError(f"Queue {queue.name!r} has dead letters that this wakeq cannot read")
         named = {read_leniently(message).blob for message in dead}
         orphans = [name for name in old if name not in named]
         for name in orphans:
-            await stored.delete_blob(name)
+            await client.delete_blob(name)
         return len(orphans)
 
     def _existing(self, queue: Queue[Any]) -> QueueClient:
         return self._connection().queue_client(queue, only_existing=True)
 
-    async def _sample(self, stored: QueueClient, counts: list[int], limit: int) -> list[Pack]:
+    async def _sample(self, client: QueueClient, counts: list[int], limit: int) -> list[Pack]:
         limit = min(limit, MAX_MESSAGES_PER_READ)
-        pages = await all_of([stored.peek(shard, limit) for shard, n in enumerate(counts) if n])
+        pages = await all_of([client.peek(shard, limit) for shard, n in enumerate(counts) if n])
         return [read_leniently(message) for page in pages for message in page]
 
-    async def _dead_messages(self, stored: QueueClient, limit: int | None) -> list[Message]:
-        messages = await stored.peek(POISON, MAX_MESSAGES_PER_READ)
+    async def _dead_messages(self, client: QueueClient, limit: int | None) -> list[Message]:
+        messages = await client.peek(POISON, MAX_MESSAGES_PER_READ)
         if len(messages) < MAX_MESSAGES_PER_READ or (limit is not None and limit <= len(messages)):
             return messages
         messages = []
-        async with Walk(stored) as walk:
-            async for page in walk.pages():
+        async with DeadLetterScan(client) as scan:
+            async for page in scan.pages():
                 messages += page
                 if limit is not None and len(messages) >= limit:
                     break
@@ -179,25 +188,25 @@ class AsyncAdmin(AsyncClient):
         self,
         queue: Queue[Any],
         ids: Collection[str] | None,
-        act: Callable[[Message, Pack, Walk], Awaitable[None]],
+        act: Callable[[Message, Pack, DeadLetterScan], Awaitable[None]],
     ) -> int:
-        stored, wanted = self._existing(queue), _id_set(ids)
+        client, wanted = self._existing(queue), _id_set(ids)
 
-        async def visit(message: Message, walk: Walk) -> int:
+        async def visit(message: Message, scan: DeadLetterScan) -> int:
             pack = read_leniently(message)
             chosen = [n for n, id in enumerate(pack.ids) if wanted is None or id in wanted]
             if not chosen:
                 return 0
             # Another consumer may have put a whole pack here.
             if others := sorted(set(range(len(pack))).difference(chosen)):
-                await stored.put_pack(POISON, pack.piece(others))
-            await act(message, pack.piece(chosen), walk)
+                await client.put_pack(POISON, pack.piece(others))
+            await act(message, pack.piece(chosen), scan)
             return len(chosen)
 
         total = 0
-        async with Walk(stored) as walk:
-            async for page in walk.pages():
-                total += sum(await all_of([visit(message, walk) for message in page]))
+        async with DeadLetterScan(client) as scan:
+            async for page in scan.pages():
+                total += sum(await all_of([visit(message, scan) for message in page]))
         return total
 
 

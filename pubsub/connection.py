@@ -3,18 +3,12 @@
 from collections import Counter
 from typing import Any
 
-from pubsub.announcer import TIMEOUT, TriggerSender
-from pubsub.puts import Puts
 from pubsub.queue import Queue, require_queue
 from pubsub.queue_client import OnMissing, QueueClient
-from pubsub.sender import Sender
+from pubsub.sender import Sender, SendTasks
 from pubsub.settings import Settings
-from triggers._runtime.clock import monotonic
-from triggers._runtime.log import get_logger
 from triggers._runtime.tasks import Tasks
 from triggers.channel import Channel
-
-log = get_logger("wakeq.publisher")
 
 
 class Connection:
@@ -25,11 +19,10 @@ class Connection:
         self.store, self.blobs = settings.storage.connect(create=settings.create)
         self.bus = settings.bus.connect() if settings.bus else None
         self.channel = Channel(self.bus) if self.bus else None
-        self._puts = Puts()
-        self._rings = Tasks()
+        self._send_tasks = SendTasks()
         self._opening = Tasks()
-        self._outboxes: dict[tuple[str, int, str, int], Sender] = {}
-        self._tidy_at = 64
+        self._senders: dict[tuple[str, int, str, int], Sender] = {}
+        self._max_senders = 64
 
     def open_early(self) -> None:
         """Start to open the bus link, so that the first trigger does not wait for it."""
@@ -46,32 +39,21 @@ class Connection:
     def sender(self, queue: Queue[Any], delay: int = 0) -> Sender:
         require_queue(queue)
         key = queue.name, queue.shards, queue.format, delay
-        if key not in self._outboxes:
-            self._tidy()
-            account = self.settings.storage.account
-            announcer = TriggerSender(self.channel, self._rings, account, queue, delay)
-            self._outboxes[key] = Sender(self.queue_client(queue), announcer, self._puts, delay)
-        return self._outboxes[key]
+        if key not in self._senders:
+            self._drop_idle_senders()
+            client, account = self.queue_client(queue), self.settings.storage.account
+            self._senders[key] = Sender(client, self.channel, self._send_tasks, account, delay)
+        return self._senders[key]
 
-    def _tidy(self) -> None:
-        """Each distinct delay has an outbox. One that is dropped while in use still works."""
-        if len(self._outboxes) >= self._tidy_at:
-            now = monotonic()
-            self._outboxes = {
-                key: outbox
-                for key, outbox in self._outboxes.items()
-                if self.channel and not outbox.announcer.cover.is_spent(now)
-            }
-            self._tidy_at = 64 + 2 * len(self._outboxes)
+    def _drop_idle_senders(self) -> None:
+        """Each distinct delay has a sender, so they pile up. One that is dropped still works."""
+        if len(self._senders) >= self._max_senders:
+            self._senders = {key: s for key, s in self._senders.items() if not s.is_idle}
+            self._max_senders = 64 + 2 * len(self._senders)
 
     async def close(self) -> None:
         await self._opening.cancel()
-        await self._puts.close(TIMEOUT)
-        if not any(outbox.announcer.refused for outbox in self._outboxes.values()):
-            await self._rings.join(TIMEOUT)
-        if self._rings:
-            log.error("Closing with stored items that no trigger announced; run `wakeq notify`")
-        await self._rings.cancel()
+        await self._send_tasks.close(lambda: any(s.refused for s in self._senders.values()))
         if self.channel:
             await self.channel.bus.close()
         await self.store.close()

@@ -1,4 +1,4 @@
-"""Dead letters, and the walk through them that listing, redriving and purging share."""
+"""Dead letters, and the scan of them that listing, redriving and purging share."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -7,12 +7,13 @@ from datetime import UTC, datetime
 
 from pubsub import wire
 from pubsub.errors import BlobNotFound, LeaseLost, NewerFormat, Unreadable
+from pubsub.headers import NO_HEADERS, Headers
 from pubsub.queue_client import POISON, TIMEOUT, QueueClient
 from pubsub.stores.base import MAX_MESSAGES_PER_READ, Message
 from pubsub.wire import Death, Pack
 from triggers._runtime.tasks import all_of
 
-_WALK_LEASE = 120
+_SCAN_LEASE = 120
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,9 +29,11 @@ class DeadLetter:
     body: bytes = field(repr=False)
     """The original bytes. Empty if they are in a blob that has not been loaded."""
     blob: str | None = None
+    headers: Headers = field(default=NO_HEADERS, repr=False)
 
 
 def read_leniently(message: Message) -> Pack:
+    """The message's pack or, if it cannot be read, its whole text as one item."""
     try:
         return wire.decode(message)
     except (Unreadable, NewerFormat):
@@ -39,27 +42,27 @@ def read_leniently(message: Message) -> Pack:
 
 def letters_in(queue: str, pack: Pack) -> list[DeadLetter]:
     death = pack.death or Death("put here by another consumer", pack.enqueued)
-    times = [datetime.fromtimestamp(at, UTC) for at in (pack.enqueued, death.at)]
+    enqueued, died = (datetime.fromtimestamp(at, UTC) for at in (pack.enqueued, death.at))
     return [
-        DeadLetter(queue, item_id, death.reason, pack.attempts, times[0], times[1], body, pack.blob)
-        for item_id, body in zip(pack.ids, pack.bodies or [b""], strict=True)
+        DeadLetter(queue, id, death.reason, pack.attempts, enqueued, died, body, pack.blob, headers)
+        for id, body, headers in pack.items()
     ]
 
 
-async def load_blob(stored: QueueClient, pack: Pack) -> None:
+async def load_blob(client: QueueClient, pack: Pack) -> None:
     if pack.blob:
         with contextlib.suppress(BlobNotFound):
-            pack.bodies = [await stored.get_blob(pack.blob)]
+            pack.bodies = [await client.get_blob(pack.blob)]
 
 
-class Walk:
+class DeadLetterScan:
     """Visits each dead letter once, and puts back those that it is not told to remove.
 
     Azure shows only the first 32 messages to a peek, so seeing more means leasing them.
     """
 
-    def __init__(self, stored: QueueClient) -> None:
-        self._stored = stored
+    def __init__(self, client: QueueClient) -> None:
+        self._stored = client
         self._receipts: dict[str, str] = {}
 
     async def pages(self) -> AsyncIterator[list[Message]]:
@@ -67,7 +70,7 @@ class Walk:
         left = await self._stored.count(POISON)
         while left > 0:
             limit = min(left, MAX_MESSAGES_PER_READ)
-            page = await self._stored.lease(POISON, limit, _WALK_LEASE, TIMEOUT)
+            page = await self._stored.lease(POISON, limit, _SCAN_LEASE, TIMEOUT)
             if not page:
                 return
             unseen = [message for message in page if message.id not in self._receipts]
@@ -78,7 +81,7 @@ class Walk:
     async def remove(self, message: Message) -> None:
         await self._stored.delete(POISON, message.id, self._receipts.pop(message.id))
 
-    async def __aenter__(self) -> "Walk":
+    async def __aenter__(self) -> "DeadLetterScan":
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:

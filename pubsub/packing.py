@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from pubsub import wire
 from pubsub.errors import InvalidItem
+from pubsub.headers import NO_HEADERS, Headers
 from pubsub.queue import Queue
 from pubsub.stores.base import MAX_MESSAGE_BYTES
 from pubsub.wire import MAX_ID_LENGTH, MAX_PACK_ITEMS, MAX_UNPACKED_BYTES, ROOM_FOR_NOTES, Pack
@@ -15,8 +16,8 @@ from triggers._runtime.text import describe
 
 T = TypeVar("T")
 
-_LONGEST_TEXT = MAX_MESSAGE_BYTES - ROOM_FOR_NOTES
-_FULLEST = MAX_UNPACKED_BYTES * 3 // 4
+_MAX_TEXT_BYTES = MAX_MESSAGE_BYTES - ROOM_FOR_NOTES
+_MAX_BODY_BYTES = MAX_UNPACKED_BYTES * 3 // 4
 
 
 class EncodedPack(NamedTuple):
@@ -51,20 +52,21 @@ def fit(pack: Pack, format: str = "wakeq") -> list[EncodedPack]:
         singles = pack.pieces(range(len(pack)), 1)
         return [EncodedPack(one, wire.encode_bare(one.bodies[0], format)) for one in singles]
     text = wire.encode(pack)
-    if text and len(text) <= _LONGEST_TEXT:
+    if text and len(text) <= _MAX_TEXT_BYTES:
         return [EncodedPack(pack, text)]
     if len(pack) == 1:
         return [EncodedPack(pack, None)]
-    parts = math.ceil(len(text) * 1.03 / _LONGEST_TEXT) if text else 2
+    parts = math.ceil(len(text) * 1.03 / _MAX_TEXT_BYTES) if text else 2
     pieces = pack.pieces(range(len(pack)), min(MAX_PACK_ITEMS, math.ceil(len(pack) / parts)))
-    return [parcel for piece in pieces for parcel in fit(piece)]
+    return [encoded for piece in pieces for encoded in fit(piece)]
 
 
 class Packer(Generic[T]):
     """Packs a stream of items, learning how well they compress so that messages come out full.
 
-    One thread adds, and any may flush. `add` takes no lock: it only appends, an id before its body,
-    and a flush removes only what it has copied. A race may skew `_bytes`, which is only a guide.
+    One thread adds, and any thread may flush. For speed, `add` takes no lock. That is safe because
+    it only appends (an id before its body), and a flush removes only what it has copied. A race can
+    make `_bytes` wrong, but that only decides when to flush.
     """
 
     def __init__(
@@ -74,13 +76,13 @@ class Packer(Generic[T]):
         packed: bool,
         delay: int,
         clock: Callable[[], float],
-        trace: str | None,
+        headers: Headers = NO_HEADERS,
     ) -> None:
         self._queue, self._encode = queue, queue.codec.encode
-        self._most_items = MAX_PACK_ITEMS if packed and queue.format == "wakeq" else 1
-        self._delay, self._clock, self._trace = delay, clock, trace
+        self._max_items = MAX_PACK_ITEMS if packed and queue.format == "wakeq" else 1
+        self._delay, self._clock, self._headers = delay, clock, headers
         self._id_prefix = new_id()
-        self._budget = _FULLEST
+        self._budget = _MAX_BODY_BYTES
         self._bodies: list[bytes] = []
         self._own_ids: list[str] = []
         self._bytes = 0
@@ -88,26 +90,26 @@ class Packer(Generic[T]):
         self._lock = threading.Lock()
 
     def add(self, item: T) -> list[EncodedPack]:
-        """Take an item, and give the parcels that it completes. A refused item changes nothing."""
+        """Take an item, and give any packs that it fills. A refused item changes nothing."""
         body = self._encode(item)
         if self._queue.id is not None:
             self._own_ids.append(own_id(self._queue, item) or "")
         self._bodies.append(body)
         self._bytes += len(body)
         # Stop when another item of this size would not fit.
-        if len(self._bodies) >= self._most_items or self._bytes + len(body) > self._budget:
+        if len(self._bodies) >= self._max_items or self._bytes + len(body) > self._budget:
             return self.flush()
         return []
 
     def flush(self) -> list[EncodedPack]:
         with self._lock:
-            return self._seal()
+            return self._take_packs()
 
-    def hold_no_more(self) -> None:
-        """From now on, each item completes a parcel."""
-        self._most_items = 1
+    def stop_packing(self) -> None:
+        """From now on, each item is a full pack."""
+        self._max_items = 1
 
-    def _seal(self) -> list[EncodedPack]:
+    def _take_packs(self) -> list[EncodedPack]:
         if not (bodies := self._bodies.copy()):
             return []
         ids, size = self._own_ids[: len(bodies)], sum(map(len, bodies))
@@ -115,10 +117,10 @@ class Packer(Generic[T]):
         self._bytes = 0
         prefix, first = self._id_prefix, self._count
         ids = ids or [f"{prefix}-{n}" for n in range(first, first + len(bodies))]
-        traces: list[str | None] | None = [self._trace] * len(ids) if self._trace else None
-        parcels = fit(Pack(ids, self._clock(), bodies, traces, self._delay), self._queue.format)
+        headers = [self._headers] * len(ids) if self._headers else None
+        packs = fit(Pack(ids, self._clock(), bodies, headers, self._delay), self._queue.format)
         self._count += len(bodies)
-        if all(parcel.text for parcel in parcels):
-            ratio = size / sum(len(parcel.text or "") for parcel in parcels)
-            self._budget = min(_FULLEST, int(0.96 * _LONGEST_TEXT * max(ratio, 0.7)))
-        return parcels
+        if all(encoded.text for encoded in packs):
+            ratio = size / sum(len(encoded.text or "") for encoded in packs)
+            self._budget = min(_MAX_BODY_BYTES, int(0.96 * _MAX_TEXT_BYTES * max(ratio, 0.7)))
+        return packs

@@ -1,28 +1,37 @@
-"""Publishes items: each is stored, then covered by a trigger, before the call returns."""
+"""Publishes items: encodes and packs them, and hands the packs to a `Sender`.
 
+1. The item's headers are gathered and checked, on the caller's thread.
+2. The queue's codec encodes the item, and refuses one that would not reach its handler unchanged.
+3. `publish` makes a pack of the one item. `publish_many` fills packs as its source gives items.
+4. The sender stores each pack and sends a trigger: see sender.py.
+5. The call returns once a trigger covers its items, so that listeners are sure to find them.
+"""
+
+import asyncio
 import contextlib
 import math
-from collections.abc import AsyncIterable, Iterable, Iterator
-from typing import Any, Literal, TypeVar, Unpack
+from collections import deque
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+from typing import Any, Generic, Literal, NamedTuple, TypeVar, Unpack
 
 from pydantic import BaseModel
 
 from pubsub import tracing
-from pubsub.announcer import TIMEOUT
 from pubsub.client import AsyncClient, BlockingClient, blocking
 from pubsub.connection import Connection
 from pubsub.cover import Stored
 from pubsub.errors import InvalidItem, NotAnnounced, PublishError
-from pubsub.load import Load
-from pubsub.packing import Packer, fit, new_id, own_id
+from pubsub.headers import NO_HEADERS, TRACE_HEADERS, Headers, check_headers, with_trace
+from pubsub.packing import EncodedPack, Packer, fit, new_id, own_id
 from pubsub.queue import Queue, require_queue
-from pubsub.sender import Sender
+from pubsub.sender import TRIGGER_TIMEOUT, Sender
 from pubsub.settings import Options
 from pubsub.stores.base import MAX_VISIBILITY
 from pubsub.wire import Pack
 from triggers._runtime.clock import Duration, seconds, wall_clock, wall_time
 from triggers._runtime.log import get_logger
 from triggers._runtime.text import describe
+from triggers._runtime.user_code import is_async
 from triggers.errors import ConfigurationError, Unavailable, WakeqError
 from triggers.events import MAX_COVER
 
@@ -30,45 +39,46 @@ log = get_logger("wakeq.publisher")
 
 T = TypeVar("T")
 OnUnannounced = Literal["raise", "log"]
+HeadersFunction = Callable[[], Headers | None]
+
+LINGER = 0.25
+"""The longest that an item of `publish_many` waits for its pack to fill, unless storage is slow."""
+_MAX_PUTS_UNDER_WAY = 64
+_MAX_BYTES_UNDER_WAY = 4 * 1024 * 1024
 
 
 class AsyncPublisher(AsyncClient):
-    """Safe to share between tasks.
+    """Publishes items to queues. Safe to share between tasks.
+
+    `headers` is a function that gives headers for every item. It is called once for each publish,
+    by the caller's own task or thread, so it can read context variables.
 
     `on_unannounced="log"` returns normally when no trigger gets through. Items stored then may
     wait for the next trigger, if this process ends before the bus is back.
     """
 
-    def __init__(self, *, on_unannounced: OnUnannounced = "raise", **options: Unpack[Options]):
+    def __init__(
+        self,
+        *,
+        headers: HeadersFunction | None = None,
+        on_unannounced: OnUnannounced = "raise",
+        **options: Unpack[Options],
+    ) -> None:
         if on_unannounced not in ("raise", "log"):
             raise ValueError(f"on_unannounced must be 'raise' or 'log', not {on_unannounced!r}")
+        if headers is not None and (not callable(headers) or is_async(headers)):
+            raise TypeError(
+                "a publisher's headers must be a plain function that returns them, "
+                'such as lambda: {"service": "shop"}'
+            )
         super().__init__(**options)
-        self._on_unannounced = on_unannounced
+        self._headers_function, self._on_unannounced = headers, on_unannounced
 
-    async def publish(self, queue: Queue[T], item: T, *, delay: Duration = 0) -> str:
+    async def publish(
+        self, queue: Queue[T], item: T, *, delay: Duration = 0, headers: Headers | None = None
+    ) -> str:
         """Store one item, to run no sooner than `delay` from now. Returns its id."""
-        outbox = self._outbox(queue, delay)
-        with tracing.sending(queue.name) as trace:
-            try:
-                body = queue.codec.encode(item)
-                key = own_id(queue, item)
-                pack = Pack([key or new_id()], wall_time(), [body], [trace] if trace else None)
-                if queue.format == "wakeq":
-                    stored, item_id = await outbox.store(pack), pack.ids[0]
-                else:
-                    stored, item_id = await outbox.put(*fit(pack, queue.format))
-            except InvalidItem as error:
-                raise InvalidItem(f"Queue {queue.name!r} refused the item: {error}") from None
-            except Unavailable as error:
-                await outbox.settle_doubt()
-                raise PublishError(
-                    f"The item is not known to be stored in queue {queue.name!r}, though it may "
-                    f"still run: {error}"
-                ) from error
-            if trace:
-                tracing.sent_one(key or item_id)
-            await self._cover(outbox, stored, 1)
-        return key or item_id
+        return await self._publish(queue, item, delay, self._gather_headers(queue, headers))
 
     async def publish_many(
         self,
@@ -76,30 +86,32 @@ class AsyncPublisher(AsyncClient):
         items: Iterable[T] | AsyncIterable[T],
         *,
         delay: Duration = 0,
+        headers: Headers | None = None,
         pack: bool = True,
     ) -> int:
         """Stream items into the queue, many to a message. Returns how many.
 
-        A slow source flows too, if it is async: a blocking one holds up the event loop.
-        If it stops midway, the `PublishError`'s `stored` says how far it got.
+        Items from a slow source are stored as they come. Such a source should be async, since a
+        blocking one holds up the event loop. If the call stops midway, the `PublishError`'s
+        `stored` says how far it got.
         """
-        require_queue(queue)
+        headers = self._gather_headers(queue, headers)
         with tracing.sending(queue.name) as trace:
-            load = await self._begin(queue, items, delay, pack, trace)
-            take = load.packer.add
-            with _reporting(queue, load, trace):
+            stream = await self._open_stream(queue, items, delay, pack, with_trace(headers, trace))
+            add = stream.packer.add
+            with stream.reporting_progress(traced=bool(trace)):
                 try:
                     if isinstance(items, AsyncIterable):
                         async for item in items:
-                            if parcels := take(item):
-                                await load.add(parcels)
+                            if full := add(item):
+                                await stream.store(full)
                     else:
                         for item in items:
-                            if parcels := take(item):
-                                await load.add(parcels)
+                            if full := add(item):
+                                await stream.store(full)
                 except Exception as error:
-                    return await self._end(queue, load, error)
-                return await self._end(queue, load, None)
+                    return await self._close_stream(stream, error)
+                return await self._close_stream(stream, None)
 
     async def notify(
         self, queue: Queue[Any], *, payload_size: int = 0, cover: Duration | None = None
@@ -112,9 +124,9 @@ class AsyncPublisher(AsyncClient):
             raise ValueError(f"payload_size must be a count of items, not {payload_size!r}")
         if cover is None:
             cover = MAX_COVER if payload_size else 0
-        outbox = self._outbox(queue, 0)
-        demand = outbox.announcer.demand(seconds(cover, "cover", most=MAX_COVER), payload_size)
-        await self._cover(outbox, demand, 0)
+        sender = self._sender(queue, 0)
+        forced = sender.force_trigger(seconds(cover, "cover", most=MAX_COVER), payload_size)
+        await self._wait_until_covered(sender, forced, 0)
 
     async def broadcast(self, event: BaseModel) -> None:
         """Send an event of your own to the observers that are subscribed to its type now."""
@@ -122,121 +134,273 @@ class AsyncPublisher(AsyncClient):
             raise ConfigurationError("Events need a bus, and the bus is set to none")
         await channel.send(event, attempts=5)
 
-    def _connect(self) -> Connection:
-        connection = super()._connect()
-        connection.open_early()
-        return connection
+    def _gather_headers(self, queue: Queue[Any], given: Headers | None) -> Headers:
+        """The publisher's own headers, overridden by those that the call gives."""
+        require_queue(queue)
+        own = self._headers_function() if self._headers_function else None
+        if own is None and given is None:
+            return NO_HEADERS
+        try:
+            parts = [check_headers(part) for part in (own, given) if part is not None]
+            headers = parts[0] if len(parts) == 1 else check_headers({**parts[0], **parts[1]})
+        except InvalidItem as error:
+            raise InvalidItem(f"Queue {queue.name!r} refused the headers: {error}") from None
+        if queue.format != "wakeq" and (names := headers.keys() - TRACE_HEADERS):
+            raise InvalidItem(
+                f"Queue {queue.name!r} has format={queue.format!r}, which cannot carry headers "
+                f"such as {min(names)[:50]!r}. Put the value in the item, and pass no headers= "
+                "to this call or to its publisher"
+            )
+        return headers
 
-    def _outbox(self, queue: Queue[Any], delay: Duration) -> Sender:
+    async def _publish(self, queue: Queue[T], item: T, delay: Duration, headers: Headers) -> str:
+        sender = self._sender(queue, delay)
+        with tracing.sending(queue.name) as trace:
+            headers = with_trace(headers, trace)
+            try:
+                body = queue.codec.encode(item)
+                key = own_id(queue, item)
+                pack = Pack([key or new_id()], wall_time(), [body], [headers] if headers else None)
+                if queue.format == "wakeq":
+                    stored, item_id = await sender.store(pack), pack.ids[0]
+                else:  # A bare message has no place for an id, so the item takes the message's.
+                    stored, item_id = await sender.put(*fit(pack, queue.format))
+            except InvalidItem as error:
+                raise InvalidItem(f"Queue {queue.name!r} refused the item: {error}") from None
+            except Unavailable as error:
+                await sender.wait_for_unconfirmed()
+                raise PublishError(
+                    f"The item is not known to be stored in queue {queue.name!r}, though it may "
+                    f"still run: {error}"
+                ) from error
+            if trace:
+                tracing.sent_one(key or item_id)
+            await self._wait_until_covered(sender, stored, 1)
+        return key or item_id
+
+    async def _open_stream(
+        self, queue: Queue[T], items: object, delay: Duration, pack: bool, headers: Headers
+    ) -> "_PackStream[T]":
+        sender = self._sender(queue, delay)
+        one_item = isinstance(items, str | bytes | dict | BaseModel)
+        if one_item or not isinstance(items, Iterable | AsyncIterable):
+            raise TypeError(f"publish_many takes an iterable of items, not {type(items).__name__}")
+        packer = Packer(queue, packed=pack, delay=sender.delay, clock=wall_clock(), headers=headers)
+        return _PackStream(queue.name, sender, packer)
+
+    async def _close_stream(self, stream: "_PackStream[T]", source_error: Exception | None) -> int:
+        """Store the items that came before any error, and cover all that are stored."""
+        error = await stream.finish() or source_error
+        if error is None:
+            if stream.latest:
+                await self._wait_until_covered(stream.sender, stream.latest, stream.items_stored)
+            return stream.items_stored
+        if stream.latest:
+            stream.sender.cover_unconfirmed()
+        await stream.sender.wait_for_unconfirmed()
+        raise stream.stopped_by(error) from error
+
+    async def _wait_until_covered(self, sender: Sender, stored: Stored, items: int) -> None:
+        # With "log", only the first publishes of an outage wait to find out about it.
+        known_outage = self._on_unannounced == "log" and sender.in_outage
+        try:
+            await sender.wait_until_covered(stored, 0 if known_outage else TRIGGER_TIMEOUT)
+        except NotAnnounced as error:
+            error.stored = items
+            if self._on_unannounced == "raise":
+                raise
+            if not known_outage:
+                log.warning("%s", error)
+
+    def _sender(self, queue: Queue[Any], delay: Duration) -> Sender:
         wait = seconds(delay, "delay")
         if wait > MAX_VISIBILITY:
             raise ValueError(f"delay may be at most 7 days, not {wait:,.0f} seconds")
         return self._connection().sender(queue, math.ceil(wait))
 
-    async def _cover(self, outbox: Sender, stored: Stored, items: int) -> None:
-        # With "log", only the first publishes of an outage wait to find out.
-        hopeless = self._on_unannounced == "log" and outbox.announcer.in_outage
-        try:
-            await outbox.announcer.covered(stored, 0 if hopeless else TIMEOUT)
-        except NotAnnounced as error:
-            error.stored = items
-            if self._on_unannounced == "raise":
-                raise
-            if not hopeless:
-                log.warning("%s", error)
-
-    async def _begin(
-        self, queue: Queue[T], items: object, delay: Duration, pack: bool, trace: str | None
-    ) -> Load[T]:
-        outbox = self._outbox(queue, delay)
-        one_item = isinstance(items, str | bytes | dict | BaseModel)
-        if one_item or not isinstance(items, Iterable | AsyncIterable):
-            raise TypeError(f"publish_many takes an iterable of items, not {type(items).__name__}")
-        packer = Packer(queue, packed=pack, delay=outbox.delay, clock=wall_clock(), trace=trace)
-        return Load(outbox, packer)
-
-    async def _end(self, queue: Queue[T], load: Load[T], error: Exception | None) -> int:
-        """Store what came before any error, and cover all that is stored."""
-        if not load.failure:
-            try:
-                await load.add(load.packer.flush())
-            except Exception as last_error:
-                error = last_error
-        await load.finish()
-        error = load.failure or error
-        if error is None:
-            if load.latest:
-                await self._cover(load.outbox, load.latest, load.stored)
-            return load.stored
-        if load.latest:
-            load.outbox.ring_in_doubt()
-        await load.outbox.settle_doubt()
-        raise _stopped_midway(queue, load, error) from error
-
-
-@contextlib.contextmanager
-def _reporting(queue: Queue[Any], load: Load[Any], trace: str | None) -> Iterator[None]:
-    """Tell the span, and a cancellation or an interrupt, how far a load got."""
-    try:
-        yield
-    except BaseException as error:
-        if not isinstance(error, Exception):
-            error.add_note(f"{_progress(queue, load)}; later ones may be too.")
-        raise
-    finally:
-        load.abandoned = True
-        if trace:
-            tracing.sent_many(load.stored)
-
-
-def _progress(queue: Queue[Any], load: Load[Any]) -> str:
-    return f"The first {load.stored:,} items are stored in queue {queue.name!r}"
-
-
-def _stopped_midway(queue: Queue[Any], load: Load[Any], error: Exception) -> PublishError:
-    known = _progress(queue, load)
-    rest = "later ones may be too" if load.failure else "no later one is"
-    failure: PublishError
-    if isinstance(error, InvalidItem):
-        failure = InvalidItem(f"Item {load.stored + 1:,} was refused: {error}. {known}; {rest}.")
-    else:
-        cause = error if isinstance(error, WakeqError) else describe(error)
-        failure = PublishError(f"publish_many stopped: {cause}. {known}; {rest}.")
-    failure.stored = load.stored
-    return failure
+    def _connect(self) -> Connection:
+        connection = super()._connect()
+        connection.open_early()
+        return connection
 
 
 class Publisher(BlockingClient[AsyncPublisher]):
     """`AsyncPublisher`, blocking. Safe to share between threads, and to use after a fork."""
 
-    def __init__(self, *, on_unannounced: OnUnannounced = "raise", **options: Unpack[Options]):
-        super().__init__(AsyncPublisher(on_unannounced=on_unannounced, **options))
+    def __init__(
+        self,
+        *,
+        headers: HeadersFunction | None = None,
+        on_unannounced: OnUnannounced = "raise",
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(AsyncPublisher(headers=headers, on_unannounced=on_unannounced, **options))
 
-    def publish(self, queue: Queue[T], item: T, *, delay: Duration = 0) -> str:
+    def publish(
+        self, queue: Queue[T], item: T, *, delay: Duration = 0, headers: Headers | None = None
+    ) -> str:
         """Store one item, to run no sooner than `delay` from now. Returns its id."""
-        return self._wait(self._client.publish(queue, item, delay=delay))
+        headers = self._client._gather_headers(queue, headers)
+        return self._wait(self._client._publish(queue, item, delay, headers))
 
     def publish_many(
-        self, queue: Queue[T], items: Iterable[T], *, delay: Duration = 0, pack: bool = True
+        self,
+        queue: Queue[T],
+        items: Iterable[T],
+        *,
+        delay: Duration = 0,
+        headers: Headers | None = None,
+        pack: bool = True,
     ) -> int:
         """Stream items into the queue, many to a message. Returns how many.
 
-        A slow source flows too: no item waits long for its message to fill.
-        If it stops midway, the `PublishError`'s `stored` says how far it got.
+        Items from a slow source are stored as they come. If the call stops midway, the
+        `PublishError`'s `stored` says how far it got.
         """
-        require_queue(queue)
+        client = self._client
+        headers = client._gather_headers(queue, headers)
         # The iterable is read on the caller's thread: a database cursor may work on no other.
         with tracing.sending(queue.name) as trace:
-            load = self._wait(self._client._begin(queue, items, delay, pack, trace))
-            take = load.packer.add
-            with _reporting(queue, load, trace):
+            headers = with_trace(headers, trace)
+            stream = self._wait(client._open_stream(queue, items, delay, pack, headers))
+            add = stream.packer.add
+            with stream.reporting_progress(traced=bool(trace)):
                 try:
                     for item in items:
-                        if parcels := take(item):
-                            self._wait(load.add(parcels))
+                        if full := add(item):
+                            self._wait(stream.store(full))
                 except Exception as error:
-                    return self._wait(self._client._end(queue, load, error))
-                return self._wait(self._client._end(queue, load, None))
+                    return self._wait(client._close_stream(stream, error))
+                return self._wait(client._close_stream(stream, None))
 
     notify = blocking(AsyncPublisher.notify)
     broadcast = blocking(AsyncPublisher.broadcast)
+
+
+class _Put(NamedTuple):
+    result: asyncio.Future[tuple[Stored, str]]
+    items: int
+    size: int
+
+
+class _PackStream(Generic[T]):
+    """The packs of one `publish_many`: stores several at a time, and knows how far it got.
+
+    A timer stores a pack that is slow to fill. Puts still start in their items' order: the caller
+    passes each full pack to `store` before it adds another item, and `store` stops the timer.
+    """
+
+    def __init__(self, queue_name: str, sender: Sender, packer: Packer[T]) -> None:
+        self._queue_name, self.sender, self.packer = queue_name, sender, packer
+        self._puts: deque[_Put] = deque()
+        self._bytes_under_way = 0
+        self._put_error: Exception | None = None
+        self._caller_left = False
+        self.latest: Stored | None = None
+        self.items_stored = 0
+        """Items known to be stored, counted from the first with no gap."""
+        self._start_timer()
+
+    async def store(self, packs: list[EncodedPack]) -> None:
+        """Start to store these, waiting while too much is under way."""
+        self._timer.cancel()
+        for encoded in packs:
+            if self._put_error:
+                break
+            self._start_put(encoded)
+            await asyncio.sleep(0)
+            self._count_finished()
+            while self._is_full():
+                await self._finish_oldest()
+        if self._put_error:
+            raise self._put_error
+        self._start_timer()
+
+    async def finish(self) -> Exception | None:
+        """Store the last pack and wait for every put. Gives the error that stopped any."""
+        last_error = None
+        if not self._put_error:
+            try:
+                await self.store(self.packer.flush())
+            except Exception as error:
+                last_error = error
+        self._timer.cancel()
+        while self._puts:
+            await self._finish_oldest()
+        return self._put_error or last_error
+
+    @contextlib.contextmanager
+    def reporting_progress(self, *, traced: bool) -> Iterator[None]:
+        """Record how many items were stored: on the span, and on a cancellation or an interrupt."""
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                error.add_note(f"{self._progress()}; later ones may be too.")
+            raise
+        finally:
+            self._caller_left = True
+            if traced:
+                tracing.sent_many(self.items_stored)
+
+    def stopped_by(self, error: Exception) -> PublishError:
+        """The error for the caller, which says where to resume."""
+        rest = "later ones may be too" if self._put_error else "no later one is"
+        progress = f"{self._progress()}; {rest}."
+        failure: PublishError
+        if isinstance(error, InvalidItem):
+            number = self.items_stored + 1
+            failure = InvalidItem(f"Item {number:,} was refused: {error}. {progress}")
+        else:
+            cause = error if isinstance(error, WakeqError) else describe(error)
+            failure = PublishError(f"publish_many stopped: {cause}. {progress}")
+        failure.stored = self.items_stored
+        return failure
+
+    def _progress(self) -> str:
+        return f"The first {self.items_stored:,} items are stored in queue {self._queue_name!r}"
+
+    def _start_timer(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(LINGER, self._store_part_filled)
+
+    def _store_part_filled(self) -> None:
+        if self._caller_left:
+            return
+        self._count_finished()
+        if not (self._put_error or self._is_full()):
+            try:
+                for encoded in self.packer.flush():
+                    self._start_put(encoded)
+            except PublishError as error:
+                self._put_error = error
+        if self._put_error:
+            # The source's next item then reaches `store`, which raises the error.
+            self.packer.stop_packing()
+        else:
+            self._start_timer()
+
+    def _start_put(self, encoded: EncodedPack) -> None:
+        size = sum(map(len, encoded.pack.bodies))
+        self._puts.append(_Put(self.sender.put(encoded), len(encoded.pack), size))
+        self._bytes_under_way += size
+
+    def _is_full(self) -> bool:
+        too_many = len(self._puts) >= _MAX_PUTS_UNDER_WAY
+        return too_many or self._bytes_under_way > _MAX_BYTES_UNDER_WAY
+
+    async def _finish_oldest(self) -> None:
+        await asyncio.wait([self._puts[0].result])
+        self._count_finished()
+
+    def _count_finished(self) -> None:
+        while self._puts and self._puts[0].result.done():
+            put = self._puts.popleft()
+            self._bytes_under_way -= put.size
+            try:
+                stored, _ = put.result.result()
+            except Exception as error:
+                self._put_error = self._put_error or error
+            else:
+                self.latest = max(self.latest or stored, stored)
+                if not self._put_error:
+                    self.items_stored += put.items

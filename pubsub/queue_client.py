@@ -54,18 +54,21 @@ class QueueClient:
     async def put(
         self,
         shard: int,
-        parcel: EncodedPack,
+        encoded: EncodedPack,
         delay: int = 0,
-        on_doubt: Callable[[], None] | None = None,
+        on_unconfirmed: Callable[[], None] | None = None,
     ) -> str:
-        """Gives the message's id. `on_doubt` hears of each failed try that may yet take effect."""
-        text = parcel.text or await self.spill(parcel.pack)
+        """Store a message, and give its id.
+
+        `on_unconfirmed` is called after each try that got no answer, and so may yet take effect.
+        """
+        text = encoded.text or await self._move_to_blob(encoded.pack)
         name = self.name(shard)
-        return await self._retry(lambda: self._store.put(name, text, delay), shard, on_doubt)
+        return await self._retry(lambda: self._store.put(name, text, delay), shard, on_unconfirmed)
 
     async def put_pack(self, shard: int, pack: Pack, delay: int = 0) -> None:
-        for parcel in fit(pack):
-            await self.put(shard, parcel, delay)
+        for encoded in fit(pack):
+            await self.put(shard, encoded, delay)
 
     async def lease(
         self, shard: int, limit: int, seconds: int, timeout: float = 0
@@ -103,10 +106,14 @@ class QueueClient:
         )
 
     async def delete(
-        self, shard: int, message_id: str, receipt: str, on_doubt: Callable[[], None] | None = None
+        self,
+        shard: int,
+        message_id: str,
+        receipt: str,
+        on_unconfirmed: Callable[[], None] | None = None,
     ) -> None:
         name = self.name(shard)
-        await self._on_lease(lambda: self._store.delete(name, message_id, receipt), on_doubt)
+        await self._on_lease(lambda: self._store.delete(name, message_id, receipt), on_unconfirmed)
 
     async def clear(self, shard: int) -> None:
         with contextlib.suppress(QueueNotFound):
@@ -118,7 +125,7 @@ class QueueClient:
             request = functools.partial(self._store.create, self.name(earlier))
             await self._retry(request, None, timeout=_NAME_REUSE_TIMEOUT)
 
-    async def spill(self, pack: Pack) -> str:
+    async def _move_to_blob(self, pack: Pack) -> str:
         """Move a pack's one item to a blob, and give the text of the message that names it."""
         name = f"{self.queue.name}/{os.urandom(16).hex()}"
         await self._retry(lambda: self.blobs.put(name, pack.bodies[0]), None)
@@ -134,10 +141,10 @@ class QueueClient:
         await self._retry(lambda: self.blobs.delete(name), None)
 
     async def _on_lease(
-        self, request: Callable[[], Awaitable[R]], on_doubt: Callable[[], None] | None = None
+        self, request: Callable[[], Awaitable[R]], on_unconfirmed: Callable[[], None] | None = None
     ) -> R:
         try:
-            return await self._retry(request, None, on_doubt)
+            return await self._retry(request, None, on_unconfirmed)
         except QueueNotFound:
             raise LeaseLost(f"Queue {self.queue.name!r} has been deleted") from None
 
@@ -156,7 +163,7 @@ class QueueClient:
         self,
         request: Callable[[], Awaitable[R]],
         shard_to_create: int | None,
-        on_doubt: Callable[[], None] | None = None,
+        on_unconfirmed: Callable[[], None] | None = None,
         timeout: float = TIMEOUT,
     ) -> R:
         deadline = monotonic() + timeout
@@ -171,8 +178,8 @@ class QueueClient:
                     raise
                 await self._create_missing(shard_to_create, creations)
             except Unavailable as error:
-                if on_doubt and not isinstance(error, Throttled):
-                    on_doubt()
+                if on_unconfirmed and not isinstance(error, Throttled):
+                    on_unconfirmed()
                 if monotonic() >= deadline:
                     raise
                 failures += 1

@@ -1,114 +1,341 @@
-"""Stores a publisher's items in one queue, sharing messages among those that arrive together."""
+"""Stores messages in a queue, and then sends the triggers that wake its listeners.
+
+1. `store` queues a pack. Packs that arrive while earlier puts are under way share a message.
+2. `_put` stores each message on the next shard.
+3. `_send_triggers` sends a trigger, unless an earlier one still covers the message: that is, it
+   told listeners to keep looking until after now. A trigger that fails is sent again.
+4. `wait_until_covered` returns once listeners are sure to find the message.
+"""
 
 import asyncio
 import contextlib
 import itertools
+import math
 from collections import deque
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
-from pubsub.announcer import TriggerSender
-from pubsub.cover import Stored
-from pubsub.errors import NotAnnounced
+from pubsub.cover import Cover, Instant, Stored
+from pubsub.errors import NotAnnounced, PublishError
+from pubsub.headers import NO_HEADERS
 from pubsub.packing import EncodedPack, fit
-from pubsub.puts import Puts, resolve
 from pubsub.queue_client import QueueClient
 from pubsub.wire import MAX_PACK_ITEMS, Pack
 from triggers._runtime.backoff import rng
-from triggers._runtime.tasks import all_of
-from triggers.events import MAX_COVER
+from triggers._runtime.clock import monotonic, wall_time
+from triggers._runtime.log import get_logger
+from triggers._runtime.tasks import Signal, Tasks, all_of
+from triggers.channel import RESEND, Channel
+from triggers.errors import ConfigurationError, Throttled, WakeqError
+from triggers.events import MAX_COVER, CloudQueueWorkDetectedTriggerEvent
 
-_SHARED_PUTS = 4
-_SHARED_BYTES = 256 * 1024
+log = get_logger("wakeq.publisher")
+
+R = TypeVar("R")
+
+TRIGGER_TIMEOUT = 5.0
+"""How long a publish, or a close, waits for a trigger to get through."""
+_MAX_SHARED_PUTS = 4
+_MAX_SHARED_BYTES = 256 * 1024
+_ANNOUNCE_DELAY = 0.05
+_ANNOUNCE_TIMEOUT = 2.0
 
 
-class _Waiting(NamedTuple):
+class _QueuedPack(NamedTuple):
     pack: Pack
     size: int
-    outcome: asyncio.Future[Stored]
+    result: asyncio.Future[Stored]
+
+
+@dataclass(slots=True)
+class _Unreported:
+    """What has been stored since the last trigger. Listeners use it to size their first reads."""
+
+    items: int = 0
+    messages: int = 0
+    shards: set[int] = field(default_factory=set)
+    since: float = math.inf
+
+    def add_message(self, shard: int, items: int, now: float) -> None:
+        self.items += items
+        self.messages += 1
+        self.shards.add(shard)
+        self.since = min(self.since, now)
 
 
 class Sender:
-    """Nothing waits for company: items share a message only while earlier puts are under way."""
+    """Sends to one queue, with one delay. No item is held back to wait for others."""
 
     def __init__(
-        self, stored: QueueClient, announcer: TriggerSender, puts: Puts, delay: int
+        self,
+        client: QueueClient,
+        channel: Channel | None,
+        tasks: "SendTasks",
+        account: str,
+        delay: int,
     ) -> None:
-        self.announcer = announcer
-        self._stored, self._puts, self.delay = stored, puts, delay
-        self._waiting: deque[_Waiting] = deque()
-        self._senders = 0
-        self._sender_starting = False
-        shards = stored.queue.shards
-        self._shards: Iterator[int] = (n % shards for n in itertools.count(rng.randrange(shards)))
-        self._doubt: Stored | None = None
+        self._client, self._channel, self._tasks = client, channel, tasks
+        self._queue, self._account, self.delay = client.queue, account, delay
 
-    def put(self, parcel: EncodedPack) -> asyncio.Future[tuple[Stored, str]]:
-        """Start to store one message, and then to cover it. Also gives the message's id."""
-        return self._puts.start(lambda: self._put(parcel))
+        self._queued: deque[_QueuedPack] = deque()
+        self._shared_puts = 0
+        self._shared_put_starting = False
+        self._put_numbers = itertools.count(rng.randrange(self._queue.shards))
+        self._unconfirmed: Stored | None = None
 
-    async def _put(self, parcel: EncodedPack) -> tuple[Stored, str]:
-        shard = next(self._shards)
-        try:
-            message_id = await self._stored.put(shard, parcel, self.delay, self.ring_in_doubt)
-        except asyncio.CancelledError:
-            self.ring_in_doubt()
-            raise
-        return self.announcer.stored(shard, len(parcel.pack)), message_id
+        self._cover = Cover()
+        self._unreported, self._put_back = _Unreported(), _Unreported()
+        self._sending_triggers = False
+        self._trigger_ended = Signal()
+        self._trigger_error: WakeqError | None = None
+        self.in_outage = False
+        """Someone has given up waiting, and no trigger has got through since."""
+
+    async def send(self, pack: Pack) -> None:
+        """Store a pack's items and wait, through any outage of the bus, until they are covered.
+
+        A queue with a bare format gets the items without their headers.
+        """
+        await self.wait_until_covered(await self.store(pack), math.inf)
+
+    # Storing
 
     async def store(self, pack: Pack) -> Stored:
-        """Store a pack's items, perhaps beside others, and start to cover them."""
+        """Store a new pack's items, perhaps in one message with others, and start to cover them."""
         size = sum(map(len, pack.bodies))
-        if pack.blob or size > _SHARED_BYTES or b"\n" in pack.bodies[0]:
-            return await self._puts.start(lambda: self._put_all(pack))
-        outcome: asyncio.Future[Stored] = self._puts.outcome()
-        self._waiting.append(_Waiting(pack, size, outcome))
-        self._start_sender()
-        return await outcome
+        if pack.blob or size > _MAX_SHARED_BYTES or b"\n" in pack.bodies[0]:
+            return await self._tasks.start_put(lambda: self._put_pack(pack))
+        result: asyncio.Future[Stored] = self._tasks.new_result()
+        self._queued.append(_QueuedPack(pack, size, result))
+        self._start_shared_put()
+        return await result
 
-    def ring_in_doubt(self) -> None:
-        """A put that failed may still land, so listeners must keep looking."""
-        self._doubt = self.announcer.demand(MAX_COVER)
+    def put(self, encoded: EncodedPack) -> asyncio.Future[tuple[Stored, str]]:
+        """Start to store one message as it is, and then to cover it. Also gives its id."""
+        return self._tasks.start_put(lambda: self._put(encoded))
 
-    async def settle_doubt(self) -> None:
-        """Give that trigger time to get through, before an error ends the process."""
-        if self._doubt:
-            with contextlib.suppress(NotAnnounced):
-                await self.announcer.covered(self._doubt)
+    def _start_shared_put(self) -> None:
+        if self._queued and not self._shared_put_starting and self._shared_puts < _MAX_SHARED_PUTS:
+            self._shared_puts += 1
+            self._shared_put_starting = True
+            self._tasks.puts.spawn(self._put_queued())
 
-    def _start_sender(self) -> None:
-        if self._waiting and not self._sender_starting and self._senders < _SHARED_PUTS:
-            self._senders += 1
-            self._sender_starting = True
-            self._puts.tasks.spawn(self._send_some())
-
-    async def _send_some(self) -> None:
-        self._sender_starting = False
+    async def _put_queued(self) -> None:
+        self._shared_put_starting = False
         batch = self._take_batch()
-        self._start_sender()
-        pack = _merge([waiting.pack for waiting in batch])
+        self._start_shared_put()
+        pack = _merge([queued.pack for queued in batch])
         try:
-            await resolve([waiting.outcome for waiting in batch], lambda: self._put_all(pack))
+            await _resolve([queued.result for queued in batch], lambda: self._put_pack(pack))
         finally:
-            self._senders -= 1
-        self._start_sender()
+            self._shared_puts -= 1
+        self._start_shared_put()
 
-    def _take_batch(self) -> list[_Waiting]:
-        batch = [self._waiting.popleft()]
+    def _take_batch(self) -> list[_QueuedPack]:
+        batch = [self._queued.popleft()]
         items, size = len(batch[0].pack), batch[0].size
-        while self._waiting and self._stored.queue.format == "wakeq":
-            items += len(self._waiting[0].pack)
-            size += self._waiting[0].size
-            if items > MAX_PACK_ITEMS or size > _SHARED_BYTES:
+        while self._queued and self._queue.format == "wakeq":
+            items += len(self._queued[0].pack)
+            size += self._queued[0].size
+            if items > MAX_PACK_ITEMS or size > _MAX_SHARED_BYTES:
                 break
-            batch.append(self._waiting.popleft())
+            batch.append(self._queued.popleft())
         return batch
 
-    async def _put_all(self, pack: Pack) -> Stored:
+    async def _put_pack(self, pack: Pack) -> Stored:
         pack.delay = self.delay
-        parcels = fit(pack, self._stored.queue.format)
-        # Whatever covers the latest store covers those before it.
-        return max(await all_of([self._put(parcel) for parcel in parcels]))[0]
+        puts = await all_of([self._put(encoded) for encoded in fit(pack, self._queue.format)])
+        # Whatever covers the latest message covers those before it.
+        return max(stored for stored, _ in puts)
+
+    async def _put(self, encoded: EncodedPack) -> tuple[Stored, str]:
+        shard = next(self._put_numbers) % self._queue.shards
+        try:
+            message_id = await self._client.put(shard, encoded, self.delay, self.cover_unconfirmed)
+        except asyncio.CancelledError:
+            self.cover_unconfirmed()
+            raise
+        stored = self._cover.stored(_now())
+        if not self._cover.covers(stored):
+            self._unreported.add_message(shard, len(encoded.pack), stored.at.monotonic)
+            self._start_triggers()
+        return stored, message_id
+
+    # Triggering
+
+    async def wait_until_covered(self, stored: Stored, timeout: float = TRIGGER_TIMEOUT) -> None:
+        """Raises `NotAnnounced` if the time runs out. The trigger is still tried after that."""
+        deadline = monotonic() + timeout
+        while self._channel and not self._cover.covers(stored):
+            left = deadline - monotonic()
+            if left <= 0 or self.refused:
+                self.in_outage = True
+                raise NotAnnounced(
+                    f"No trigger for queue {self._queue.name!r} got through, so its listeners "
+                    f"could not be told: {self._trigger_error or 'the bus did not answer'}. "
+                    "Whatever was published is stored and needs no resend. The publisher keeps "
+                    "trying until you close it."
+                ) from self._trigger_error
+            await self._trigger_ended.wait(left if left < math.inf else None)
+
+    def force_trigger(self, cover: float, items: int = 0) -> Stored:
+        """Send a trigger for every shard, even if an earlier one's cover still lasts."""
+        self._unreported.items += items
+        self._unreported.shards.update(range(self._queue.shards))
+        forced = self._cover.force_trigger(cover)
+        self._start_triggers()
+        return forced
+
+    def cover_unconfirmed(self) -> None:
+        """A put that got no answer may still take effect, so make listeners keep looking."""
+        self._unconfirmed = self.force_trigger(MAX_COVER)
+
+    async def wait_for_unconfirmed(self) -> None:
+        """Give that trigger time to get through, before an error ends the process."""
+        if self._unconfirmed:
+            with contextlib.suppress(NotAnnounced):
+                await self.wait_until_covered(self._unconfirmed)
+
+    def announce(self, shard: int, items: int) -> None:
+        """Tell other listeners that this one has put items back on a shard.
+
+        They would find the items in time anyway, so this is tried once and never fails.
+        """
+        if self._channel:
+            if not self._put_back.messages:
+                self._tasks.announcements.spawn(self._send_announcement(self._channel))
+            self._put_back.add_message(shard, items, monotonic())
+
+    @property
+    def refused(self) -> bool:
+        """The bus refused the last trigger for a reason that waiting will not mend."""
+        return isinstance(self._trigger_error, ConfigurationError)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether a new sender would send the same triggers as this one."""
+        return not self._channel or self._cover.is_idle(monotonic())
+
+    def _start_triggers(self) -> None:
+        if self._channel and not self._sending_triggers:
+            self._sending_triggers = True
+            self._tasks.triggers.spawn(self._send_triggers(self._channel))
+
+    async def _send_triggers(self, channel: Channel) -> None:
+        failures, throttled = 0, False
+        try:
+            while self._cover.needs_trigger:
+                plan = self._cover.plan_trigger(_now(), throttled=throttled)
+                trigger = self._trigger(self._unreported, plan.cover)
+                try:
+                    await channel.send(trigger)
+                except WakeqError as error:
+                    if not failures:
+                        log.warning("A trigger for %r failed: %s", self._queue.name, error)
+                    failures += 1
+                    throttled = throttled or isinstance(error, Throttled)
+                    self._trigger_error = error
+                    self._trigger_ended.notify()
+                    await asyncio.sleep(RESEND.delay(failures))
+                else:
+                    failures, self._trigger_error, self.in_outage = 0, None, False
+                    self._unreported.items -= trigger.payload_size
+                    self._unreported.messages -= trigger.messages
+                    self._cover.accepted(plan)
+                    self._trigger_ended.notify()
+            self._unreported = _Unreported()
+        finally:
+            self._sending_triggers = False
+
+    async def _send_announcement(self, channel: Channel) -> None:
+        await asyncio.sleep(_ANNOUNCE_DELAY)  # A burst of calls then shares one trigger.
+        put_back, self._put_back = self._put_back, _Unreported()
+        try:
+            await channel.send(self._trigger(put_back, cover=0))
+        except WakeqError as error:
+            log.debug("Other listeners were not told of items that were put back: %s", error)
+
+    def _trigger(self, work: _Unreported, cover: float) -> CloudQueueWorkDetectedTriggerEvent:
+        waited = max(0, monotonic() - work.since)
+        return CloudQueueWorkDetectedTriggerEvent(
+            storage_account=self._account,
+            queue_name=self._queue.name,
+            payload_size=work.items,
+            messages=work.messages,
+            cover=cover,
+            shards=self._queue.shards,
+            stored_on=tuple(sorted(work.shards)),
+            due_in=max(0, self.delay - waited),
+            due_until=self.delay and self.delay + cover,
+        )
+
+
+class SendTasks:
+    """The work under way for all of a connection's senders.
+
+    It runs in tasks of its own, so that a caller that is cancelled or interrupted cannot leave a
+    message stored with no trigger.
+    """
+
+    def __init__(self) -> None:
+        self.puts, self.triggers, self.announcements = Tasks(), Tasks(), Tasks()
+        self._results: dict[asyncio.Future[Any], None] = {}
+        self._closed = False
+
+    def new_result(self) -> asyncio.Future[Any]:
+        """A future for a put's result. If storage never answers, `close` fails it."""
+        if self._closed:
+            raise PublishError("The publisher has been closed")
+        result = asyncio.get_running_loop().create_future()
+        self._results[result] = None
+        result.add_done_callback(self._forget)
+        return result
+
+    def start_put(self, put: Callable[[], Awaitable[R]]) -> asyncio.Future[R]:
+        result: asyncio.Future[R] = self.new_result()
+        self.puts.spawn(_resolve([result], put))
+        return result
+
+    async def close(self, bus_refuses: Callable[[], bool]) -> None:
+        """Give the puts, and then their triggers, a little time to finish."""
+        self._closed = True
+        announcements_end = monotonic() + _ANNOUNCE_TIMEOUT
+        await self.puts.join(TRIGGER_TIMEOUT)
+        await self.puts.cancel()
+        unanswered = PublishError(
+            "The publisher was closed before storage answered; what was published may still run"
+        )
+        _fail(list(self._results), unanswered)
+        if not bus_refuses():
+            await self.triggers.join(TRIGGER_TIMEOUT)
+        if self.triggers:
+            log.error("Closing with stored items that no trigger announced; run `wakeq notify`")
+        await self.triggers.cancel()
+        await self.announcements.join(max(0, announcements_end - monotonic()))
+        await self.announcements.cancel()
+
+    def _forget(self, result: asyncio.Future[Any]) -> None:
+        del self._results[result]
+        if not result.cancelled():
+            result.exception()  # Its caller may be gone, and asyncio logs an error nobody has read.
+
+
+async def _resolve(results: list[asyncio.Future[R]], put: Callable[[], Awaitable[R]]) -> None:
+    try:
+        value = await put()
+    except Exception as error:
+        _fail(results, error)
+    else:
+        for result in results:
+            if not result.done():
+                result.set_result(value)
+
+
+def _fail(results: list[asyncio.Future[R]], error: Exception) -> None:
+    for result in results:
+        if not result.done():
+            result.set_exception(error)
 
 
 def _merge(packs: list[Pack]) -> Pack:
@@ -119,6 +346,12 @@ def _merge(packs: list[Pack]) -> Pack:
         enqueued=packs[0].enqueued,
         bodies=[body for pack in packs for body in pack.bodies],
     )
-    if any(pack.traces for pack in packs):
-        merged.traces = [trace for pack in packs for trace in pack.traces or [None] * len(pack)]
+    if any(pack.headers for pack in packs):
+        merged.headers = [
+            headers for pack in packs for headers in pack.headers or [NO_HEADERS] * len(pack)
+        ]
     return merged
+
+
+def _now() -> Instant:
+    return Instant(monotonic(), wall_time())

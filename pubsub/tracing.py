@@ -1,16 +1,16 @@
-"""Carries OpenTelemetry's trace context from `publish` to the handler."""
+"""Carries OpenTelemetry's trace context from `publish` to the handler, in an item's headers."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from pubsub.wire import MAX_TRACE_LENGTH
+from pubsub.headers import MAX_TRACE_LENGTH, NO_HEADERS, Headers
 
-_UNTRACED = contextlib.nullcontext()
+_UNTRACED = contextlib.nullcontext(NO_HEADERS)
 _ID, _COUNT = "messaging.message.id", "messaging.batch.message_count"
 
 
@@ -19,23 +19,29 @@ def is_on() -> bool:
     return not isinstance(trace.get_tracer_provider(), unset)
 
 
-def current() -> str | None:
-    """The current context as an item carries it: `traceparent`, then any `tracestate`."""
-    carrier: dict[str, str] = {}
-    TraceContextTextMapPropagator().inject(carrier)
-    whole = " ".join(carrier.values())
-    return (whole if len(whole) <= MAX_TRACE_LENGTH else carrier["traceparent"]) or None
+def attributes(queue_name: str) -> dict[str, str]:
+    """What every span and metric says about its queue."""
+    return {"messaging.system": "wakeq", "messaging.destination.name": queue_name}
 
 
-def sending(queue: str) -> AbstractContextManager[str | None]:
-    """A span around a publish. Gives the context for its items to carry."""
-    return _sending(queue) if is_on() else _UNTRACED
+def current_headers() -> dict[str, str]:
+    """The current trace context: `traceparent`, and any `tracestate` that fits. May be empty."""
+    headers: dict[str, str] = {}
+    TraceContextTextMapPropagator().inject(headers)
+    if len(" ".join(headers.values())) > MAX_TRACE_LENGTH:
+        del headers["tracestate"]
+    return headers
+
+
+def sending(queue_name: str) -> AbstractContextManager[Headers]:
+    """A span around a publish. Gives the trace context for its items to carry, if tracing is on."""
+    return _sending(queue_name) if is_on() else _UNTRACED
 
 
 @contextlib.contextmanager
-def _sending(queue: str) -> Iterator[str | None]:
-    with _span("send", queue, trace.SpanKind.PRODUCER, None, [], {}):
-        yield current()
+def _sending(queue_name: str) -> Iterator[Headers]:
+    with _span("send", queue_name, trace.SpanKind.PRODUCER, None, [], {}):
+        yield current_headers()
 
 
 def sent_one(item_id: str) -> None:
@@ -47,18 +53,22 @@ def sent_many(count: int) -> None:
 
 
 def processing(
-    queue: str, ids: list[str], traces: list[str | None]
+    queue_name: str, ids: Sequence[str], headers_of_each_item: Iterable[Headers]
 ) -> AbstractContextManager[object]:
     """A span around a handler: a child of its item's publish, or linked to those of a batch."""
-    origins = [_context(carried) for carried in dict.fromkeys(traces) if carried]
+    traces = dict.fromkeys(
+        (headers["traceparent"], headers.get("tracestate", ""))
+        for headers in headers_of_each_item
+        if "traceparent" in headers
+    )
+    origins = [_context(parent, state) for parent, state in traces]
     links = [trace.Link(trace.get_current_span(origin).get_span_context()) for origin in origins]
     about: dict[str, str | int] = {_ID: ids[0]} if len(ids) == 1 else {_COUNT: len(ids)}
     parent = origins[0] if len(origins) == 1 else Context()
-    return _span("process", queue, trace.SpanKind.CONSUMER, parent, links, about)
+    return _span("process", queue_name, trace.SpanKind.CONSUMER, parent, links, about)
 
 
-def _context(carried: str) -> Context:
-    parent, _, state = carried.partition(" ")
+def _context(parent: str, state: str) -> Context:
     carrier = {"traceparent": parent, "tracestate": state}
     return TraceContextTextMapPropagator().extract(carrier, Context())
 
@@ -66,22 +76,21 @@ def _context(carried: str) -> Context:
 @contextlib.contextmanager
 def _span(
     operation: str,
-    queue: str,
+    queue_name: str,
     kind: trace.SpanKind,
     parent: Context | None,
     links: list[trace.Link],
     about: dict[str, str | int],
 ) -> Iterator[None]:
-    attributes = {
-        "messaging.system": "wakeq",
-        "messaging.destination.name": queue,
+    all_attributes = {
+        **attributes(queue_name),
         "messaging.operation.name": operation,
         "messaging.operation.type": operation,
         **about,
     }
     tracer = trace.get_tracer("wakeq")
     with tracer.start_as_current_span(
-        f"{operation} {queue}", parent, kind, attributes, links
+        f"{operation} {queue_name}", parent, kind, all_attributes, links
     ) as span:
         try:
             yield

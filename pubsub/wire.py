@@ -5,36 +5,48 @@ import codecs
 import functools
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated
+from typing import Annotated, Any, Required
 
 import orjson
-from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
-from pydantic_core import from_json
+from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
+from pydantic_core import from_json, to_json
+from typing_extensions import TypedDict
 
 from pubsub.errors import InvalidItem, NewerFormat, Unreadable
+from pubsub.headers import (
+    MAX_TRACE_LENGTH,
+    NO_HEADERS,
+    TRACE_HEADERS,
+    Headers,
+    ReadOnlyHeaders,
+    check_headers,
+)
 from pubsub.stores.base import MAX_MESSAGE_BYTES, Message
 from pubsub.stores.rules import BLOB_NAME
 from triggers._runtime.text import describe
 
-VERSION = 1
+VERSION = 2
+"""The latest format. Only a message whose items have headers needs it; the rest are format 1."""
 MAX_PACK_ITEMS = 1000
 MAX_UNPACKED_BYTES = 1024 * 1024
 MAX_ID_LENGTH = 256
-MAX_TRACE_LENGTH = 600
+MAX_REASON_LENGTH = 6000
+MAX_UNKNOWN_BYTES = 4096
+"""The limit on the fields that a rewrite keeps without knowing them."""
 ROOM_FOR_NOTES = 2048
 """What a publisher leaves free in a message, for a listener's notes on retries and failures."""
 
 _PREFIX = re.compile(r"wakeq:([0-9]{1,9}):")
-_LONGEST_PLAIN = 4096
+_MAX_PLAIN_BYTES = 4096
 # XML forbids most of these, and a parser may rewrite a CR or trim the text's end.
 _UNSAFE_IN_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]")
 
-# Whatever a header holds, one item's header must fit a message again, with larger counters.
+# Every field is bounded, so that any one item that was read fits a message when it is rewritten.
 _Id = Annotated[str, Field(min_length=1, max_length=MAX_ID_LENGTH)]
-_Trace = Annotated[str, AfterValidator(lambda trace: trace[:MAX_TRACE_LENGTH])]
 _Count = Annotated[int, Field(ge=0), AfterValidator(lambda count: min(count, 2**31))]
+_Headers = Annotated[dict[str, str], AfterValidator(check_headers)]
 _Time = Annotated[float, Field(ge=0, lt=2**35)]
 
 
@@ -45,30 +57,43 @@ class Death:
     reason: str
     at: _Time
 
+    def __post_init__(self) -> None:
+        self.reason = self.reason[:MAX_REASON_LENGTH]
+
 
 @dataclass(slots=True)
 class Pack:
-    """One message's items. All but `bodies` is the header, and the counters hold for every item."""
+    """One message's items. The counters hold for every item."""
 
-    ids: Annotated[list[_Id], Field(min_length=1, max_length=MAX_PACK_ITEMS)]
-    enqueued: _Time
+    ids: list[str]
+    enqueued: float
     bodies: list[bytes] = field(default_factory=list)
-    traces: list[_Trace | None] | None = None
-    delay: _Count = 0
-    attempts: _Count = 0
+    headers: list[Headers] | None = None
+    """One mapping for each item, or None if no item has any. Items may share one object."""
+    delay: int = 0
+    attempts: int = 0
     """Attempts that have failed."""
-    crashes: _Count = 0
+    crashes: int = 0
     """How often the items came back because a lease ran out."""
-    reads: _Count = 0
+    reads: int = 0
     """How many of this message's reads the other counters account for."""
     alone: bool = False
     """Its item was started with no other running, so a crash is its own."""
-    blob: Annotated[str, Field(pattern=f"^{BLOB_NAME.pattern}$")] | None = None
-    blob_bytes: _Count = 0
+    suspects: int = 0
+    """How many suspects could run at once when it was started as one; 0 if it was not."""
+    blob: str | None = None
+    blob_bytes: int = 0
     death: Death | None = None
+    unknown: dict[str, bytes] | None = None
+    """Fields that another writer added, each as JSON. Every rewrite keeps them."""
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def items(self) -> Iterable[tuple[str, bytes, Headers]]:
+        """Each item's id, body and headers. The body is empty if it is still in a blob."""
+        headers = self.headers or [NO_HEADERS] * len(self)
+        return zip(self.ids, self.bodies or [b""], headers, strict=True)
 
     def piece(self, indexes: Sequence[int]) -> "Pack":
         """Some of the items, as a message that nobody has read yet."""
@@ -76,16 +101,46 @@ class Pack:
             self,
             ids=[self.ids[i] for i in indexes],
             bodies=[self.bodies[i] for i in indexes] if self.bodies else [],
-            traces=self.traces and [self.traces[i] for i in indexes],
+            headers=self.headers and [self.headers[i] for i in indexes],
             reads=0,
             alone=False,
+            suspects=0,
         )
 
     def pieces(self, indexes: Sequence[int], size: int) -> list["Pack"]:
         return [self.piece(indexes[i : i + size]) for i in range(0, len(indexes), size)]
 
 
-_HEADER = [name for name in Pack.__slots__ if name not in ("bodies", "enqueued")]
+@with_config(ConfigDict(extra="allow"))
+class _FirstLine(TypedDict, total=False):
+    """The fields of a pack's first line that are stored just as `Pack` holds them."""
+
+    ids: Required[Annotated[list[_Id], Field(min_length=1, max_length=MAX_PACK_ITEMS)]]
+    enqueued: Required[_Time]
+    delay: _Count
+    attempts: _Count
+    crashes: _Count
+    reads: _Count
+    alone: bool
+    suspects: _Count
+    blob: Annotated[str, Field(pattern=f"^{BLOB_NAME.pattern}$")] | None
+    blob_bytes: _Count
+    death: Death | None
+
+
+class _Format1(_FirstLine, total=False):
+    traces: list[str | None] | None
+
+
+class _Format2(_FirstLine, total=False):
+    headers: Annotated[list[_Headers], Field(max_length=MAX_PACK_ITEMS)] | None
+    header_indexes: list[_Count] | None
+
+
+_FORMATS = {1: _Format1, 2: _Format2}
+_COMMON_FIELDS = frozenset(_FirstLine.__annotations__)
+_OPTIONAL_FIELDS = [name for name in _FirstLine.__annotations__ if name not in ("ids", "enqueued")]
+_HEADER_FIELDS = ("traces", "headers", "header_indexes")
 
 
 def encode(pack: Pack) -> str | None:
@@ -93,16 +148,56 @@ def encode(pack: Pack) -> str | None:
     bodies = [] if pack.blob else pack.bodies
     if len(pack) > MAX_PACK_ITEMS or sum(map(len, bodies)) > MAX_UNPACKED_BYTES:
         return None
-    header = {name: value for name in _HEADER if (value := getattr(pack, name))}
-    header["enqueued"] = round(pack.enqueued, 6)
-    content = b"\n".join([orjson.dumps(header), *bodies])
+    fields: dict[str, object] = {"ids": pack.ids}
+    if pack.headers:
+        fields |= _write_headers(pack.headers)
+    for name in _OPTIONAL_FIELDS:
+        if value := getattr(pack, name):
+            fields[name] = value
+    fields["enqueued"] = round(pack.enqueued, 6)
+    if pack.unknown:
+        fields |= {name: orjson.Fragment(json) for name, json in pack.unknown.items()}
+    # A listener that knows only format 1 would drop headers in a retry, so it must not take them.
+    version = 2 if "headers" in fields else 1
+    content = b"\n".join([orjson.dumps(fields), *bodies])
     if len(content) > MAX_UNPACKED_BYTES:
         return None
-    if len(content) <= _LONGEST_PLAIN:
+    if len(content) <= _MAX_PLAIN_BYTES:
         text = content.decode(errors="replace")
         if not (_UNSAFE_IN_XML.search(text) or "\ufffd" in text or text[-1].isspace()):
-            return f"wakeq:{VERSION}:text:{text}"
-    return f"wakeq:{VERSION}:zlib:{base64.b64encode(zlib.compress(content, 1)).decode()}"
+            return f"wakeq:{version}:text:{text}"
+    return f"wakeq:{version}:zlib:{base64.b64encode(zlib.compress(content, 1)).decode()}"
+
+
+def _write_headers(of_each_item: list[Headers]) -> dict[str, object]:
+    """The fields that hold these headers: format 1's `traces`, if that is enough."""
+    # Items of one call share an object, so each object is looked at only once.
+    objects = {id(headers): headers for headers in of_each_item}
+    if not any(objects.values()):
+        return {}
+    traces = {key: _as_trace(headers) for key, headers in objects.items()}
+    if all(_from_trace(traces[key]) == headers for key, headers in objects.items()):
+        return {"traces": [traces[id(headers)] for headers in of_each_item]}
+    table: dict[Headers, int] = {}
+    indexes = {
+        key: table.setdefault(ReadOnlyHeaders(headers), len(table))
+        for key, headers in objects.items()
+    }
+    if len(table) == 1:
+        return {"headers": list(table)}
+    return {"headers": list(table), "header_indexes": [indexes[id(h)] for h in of_each_item]}
+
+
+def _as_trace(headers: Headers) -> str | None:
+    parent, state = (headers.get(name, "") for name in TRACE_HEADERS)
+    return (f"{parent} {state}" if state else parent) or None
+
+
+def _from_trace(trace: str | None) -> Headers:
+    if not trace:
+        return NO_HEADERS
+    parts = zip(TRACE_HEADERS, trace[:MAX_TRACE_LENGTH].split(" ", 1), strict=False)
+    return ReadOnlyHeaders({name: value for name, value in parts if value})
 
 
 def encode_if_it_fits(pack: Pack) -> str | None:
@@ -132,12 +227,13 @@ def decode(message: Message) -> Pack:
     prefix = _PREFIX.match(message.text)
     if not prefix:
         return _single(message, _bare_json(_bytes_of(message.text)))
-    if int(prefix[1]) > VERSION:
-        raise NewerFormat(f"format {prefix[1]} needs a later wakeq; this one reads {VERSION}")
+    version = int(prefix[1])
+    if version > VERSION:
+        raise NewerFormat(f"format {version} needs a later wakeq; this one reads up to {VERSION}")
     encoding, _, payload = message.text[prefix.end() :].partition(":")
-    if int(prefix[1]) != VERSION or encoding not in ("text", "zlib"):
+    if version == 0 or encoding not in ("text", "zlib"):
         raise Unreadable(f"the format {message.text[: prefix.end()] + encoding[:20]!r} is unknown")
-    return _unpack(_bytes_of(payload) if encoding == "text" else _inflate(payload))
+    return _unpack(_bytes_of(payload) if encoding == "text" else _inflate(payload), version)
 
 
 def verbatim(message: Message) -> Pack:
@@ -188,26 +284,61 @@ def _inflate(payload: str) -> bytes:
 
 
 def prepare_to_decode() -> None:
-    """Build the header's validator now, so that a listener's first item does not wait for it."""
-    _header_reader()
+    """Build the validators now, so that a listener's first item does not wait for them."""
+    for version in _FORMATS:
+        _first_line_reader(version)
 
 
 @functools.cache
-def _header_reader() -> TypeAdapter[Pack]:
-    return TypeAdapter(Pack)
+def _first_line_reader(version: int) -> Callable[[bytes], dict[str, Any]]:
+    adapter: TypeAdapter[Any] = TypeAdapter(_FORMATS[version])
+    return adapter.validator.validate_json
 
 
-def _unpack(content: bytes) -> Pack:
-    header, _, rest = content.partition(b"\n")
+def _unpack(content: bytes, version: int) -> Pack:
+    first_line, _, rest = content.partition(b"\n")
     try:
-        pack = _header_reader().validate_json(header)
+        fields = _first_line_reader(version)(first_line)
     except ValidationError as error:
-        raise Unreadable(f"the pack's header is invalid: {describe(error)}") from None
+        raise Unreadable(f"the pack's first line is invalid: {describe(error)}") from None
+    if fields.keys() <= _COMMON_FIELDS:
+        pack = Pack(**fields)
+    else:
+        others = {name: fields.pop(name) for name in list(fields) if name not in _COMMON_FIELDS}
+        headers = _read_traces(others) if version == 1 else _read_headers(others, fields["ids"])
+        pack = Pack(**fields, headers=headers, unknown=_unknown_fields(others))
     if pack.blob:
-        pack.bodies, count = [], 1
+        count = 1
     else:
         pack.bodies = [rest] if len(pack) == 1 else rest.split(b"\n")
         count = len(pack.bodies)
-    if count != len(pack) or (pack.traces and len(pack.traces) != count):
-        raise Unreadable(f"the pack has {count} items, and its header does not match")
+    if count != len(pack) or (pack.headers and len(pack.headers) != count):
+        raise Unreadable(f"the pack has {count} items, and its first line does not match")
     return pack
+
+
+def _read_traces(fields: dict[str, Any]) -> list[Headers] | None:
+    traces = fields.get("traces") or []
+    headers = {trace: _from_trace(trace) for trace in set(traces)}
+    return [headers[trace] for trace in traces] or None
+
+
+def _read_headers(fields: dict[str, Any], ids: list[str]) -> list[Headers] | None:
+    table, indexes = fields.get("headers") or [], fields.get("header_indexes")
+    if not indexes and len(table) <= 1:
+        return table * len(ids) or None
+    if not indexes or max(indexes) >= len(table):
+        raise Unreadable("the pack's header_indexes do not match its headers")
+    return [table[index] for index in indexes]
+
+
+def _unknown_fields(fields: dict[str, Any]) -> dict[str, bytes] | None:
+    """Keep each field that this release does not know, unless it would pass their limit."""
+    kept, room = {}, MAX_UNKNOWN_BYTES
+    for name, value in fields.items():
+        if name not in _HEADER_FIELDS:
+            json = to_json(value)
+            size = len(to_json(name)) + len(json) + len(":,")
+            if size <= room:
+                kept[name], room = json, room - size
+    return kept or None

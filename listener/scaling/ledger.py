@@ -16,7 +16,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pubsub.announcer import TIMEOUT as TRIGGER_TIMEOUT
+from pubsub.sender import TRIGGER_TIMEOUT
 from triggers.events import CloudQueueWorkDetectedTriggerEvent
 
 _SLACK = 2.0  # Storage keeps time in whole seconds, on a clock of its own.

@@ -84,9 +84,9 @@ async def test_more_dead_letters_than_one_peek_shows_are_listed_and_put_back(
 @virtual
 async def test_peeking_shows_unreadable_messages_and_costs_no_attempt(world):
     await world.store.create("jobs")
-    for text in ("not json", "wakeq:2:later"):
+    for text in ("not json", "wakeq:3:later"):
         await world.store.put("jobs", text)
-    assert [item.body for item in await world.admin.peek(jobs)] == [b"not json", b"wakeq:2:later"]
+    assert [item.body for item in await world.admin.peek(jobs)] == [b"not json", b"wakeq:3:later"]
     assert [message.reads for message in await world.store.peek("jobs", 32)] == [0, 0]
 
 
@@ -125,7 +125,7 @@ async def test_a_dead_letter_stays_until_its_redrive_is_announced(world):
 
 @virtual
 async def test_what_another_consumer_buried_is_redriven_as_it_was(world):
-    texts = ["eyJhIjogMX0=", "not json", "wakeq:2:later"]
+    texts = ["eyJhIjogMX0=", "not json", "wakeq:3:later"]
     await bury(world, *texts)
     reasons = {letter.reason for letter in await world.admin.dead_letters(jobs)}
     assert reasons == {"put here by another consumer"}
@@ -173,7 +173,7 @@ async def test_only_old_blobs_that_nothing_names_are_cleared(world):
 @virtual
 async def test_no_blob_is_cleared_while_a_dead_letter_cannot_be_read(world):
     await world.blobs.put("jobs/" + "0" * 32, b"1")
-    await bury(world, "wakeq:2:later")
+    await bury(world, "wakeq:3:later")
     with pytest.raises(WakeqError, match="cannot read"):
         await world.admin.clear_orphans(jobs, older_than=0)
     assert await blob_count(world) == 1

@@ -14,34 +14,34 @@ def at(seconds, wall_ahead=0):
 def covered_until_10():
     cover = Cover()
     cover.stored(at(0))
-    cover.accepted(cover.ring(at(0), throttled=True))
+    cover.accepted(cover.plan_trigger(at(0), throttled=True))
     return cover
 
 
 def test_a_lone_store_is_covered_only_once_its_own_trigger_is_accepted():
     cover = Cover()
-    assert not cover.owed
+    assert not cover.needs_trigger
     stored = cover.stored(at(0))
-    ring = cover.ring(at(0))
-    assert (ring.cover, cover.covers(stored), cover.owed) == (0, False, True)
+    ring = cover.plan_trigger(at(0))
+    assert (ring.cover, cover.covers(stored), cover.needs_trigger) == (0, False, True)
     cover.accepted(ring)
-    assert (cover.covers(stored), cover.owed) == (True, False)
+    assert (cover.covers(stored), cover.needs_trigger) == (True, False)
 
 
 def test_a_trigger_with_no_cover_does_not_cover_a_store_that_completed_after_it_was_sent():
     cover = Cover()
     cover.stored(at(0))
-    ring = cover.ring(at(0))
+    ring = cover.plan_trigger(at(0))
     later = cover.stored(at(0))
     cover.accepted(ring)
-    assert (cover.covers(later), cover.owed) == (False, True)
+    assert (cover.covers(later), cover.needs_trigger) == (False, True)
 
 
 def test_a_stream_gets_growing_covers_and_a_pause_ends_them():
     cover, covers = Cover(), []
     for moment in [*(n / 10 for n in range(200)), 60]:
         if not cover.covers(cover.stored(at(moment))):
-            cover.accepted(ring := cover.ring(at(moment)))
+            cover.accepted(ring := cover.plan_trigger(at(moment)))
             covers.append(ring.cover)
     assert covers == [0, 0.5, 1.5, 4.5, MAX_COVER, MAX_COVER, 0]
 
@@ -59,24 +59,24 @@ def test_a_cover_must_be_live_on_both_clocks():
 
 def test_a_demand_is_owed_even_under_a_live_cover():
     cover = covered_until_10()
-    demand = cover.demand(3)
-    assert (cover.covers(demand), cover.owed) == (False, True)
-    cover.accepted(ring := cover.ring(at(1)))
-    assert (ring.cover, cover.covers(demand), cover.owed) == (3, True, False)
+    demand = cover.force_trigger(3)
+    assert (cover.covers(demand), cover.needs_trigger) == (False, True)
+    cover.accepted(ring := cover.plan_trigger(at(1)))
+    assert (ring.cover, cover.covers(demand), cover.needs_trigger) == (3, True, False)
 
 
 def test_a_wall_clock_that_steps_back_does_not_cancel_a_debt():
     cover = covered_until_10()
     uncovered = cover.stored(at(1, wall_ahead=3600))
     cover.stored(at(2))
-    assert (cover.covers(uncovered), cover.owed) == (False, True)
+    assert (cover.covers(uncovered), cover.needs_trigger) == (False, True)
 
 
 def test_it_is_spent_only_when_nothing_is_owed_or_covered():
     cover = covered_until_10()
-    assert (cover.is_spent(9), cover.is_spent(11)) == (False, True)
+    assert (cover.is_idle(9), cover.is_idle(11)) == (False, True)
     cover.stored(at(12))
-    assert not cover.is_spent(99)
+    assert not cover.is_idle(99)
 
 
 steps = st.tuples(
@@ -96,9 +96,9 @@ def test_nothing_counts_as_covered_without_a_trigger_and_all_else_is_owed(script
         if action == "store":
             waiting.append((step, instant, cover.stored(instant)))
         elif action == "demand":
-            waiting.append((step, at(float("inf")), cover.demand(1)))
+            waiting.append((step, at(float("inf")), cover.force_trigger(1)))
         elif action == "ring":
-            ring = step, cover.ring(instant)
+            ring = step, cover.plan_trigger(instant)
         elif ring:
             cover.accepted(ring[1])
             accepted.append(ring)
@@ -113,4 +113,4 @@ def test_nothing_counts_as_covered_without_a_trigger_and_all_else_is_owed(script
                 for sent_step, sent in accepted
             )
         waiting = [each for each in waiting if not cover.covers(each[2])]
-        assert cover.owed or not waiting
+        assert cover.needs_trigger or not waiting

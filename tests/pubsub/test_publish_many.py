@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from pubsub import InvalidItem, NotAnnounced, PublishError, Queue, StorageFull
-from pubsub.load import LINGER
+from pubsub.publisher import LINGER
 from tests.pubsub.publishing import items_in, packs_in, slow_puts, triggers_of
 from tests.support.virtual import now, virtual
 from triggers.errors import Unavailable

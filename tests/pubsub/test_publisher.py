@@ -191,7 +191,7 @@ async def test_many_distinct_delays_leave_nothing_behind(world):
     for delay in range(400):
         await world.publisher.publish(numbers, 1, delay=delay)
         await asyncio.sleep(1)
-    assert len(world.publisher._connection()._outboxes) < 100
+    assert len(world.publisher._connection()._senders) < 100
 
 
 @virtual

@@ -60,7 +60,7 @@ def test_a_blocking_source_that_pauses_has_its_items_stored_meanwhile(tmp_path):
 
 
 def test_flushes_that_race_a_blocking_source_lose_and_reorder_nothing(memory, monkeypatch):
-    monkeypatch.setattr("pubsub.load.LINGER", 0)
+    monkeypatch.setattr("pubsub.publisher.LINGER", 0)
     keyed = Queue("numbers", int, id=str)
     with Publisher(**memory) as publisher:
         assert publisher.publish_many(keyed, range(50_000)) == 50_000

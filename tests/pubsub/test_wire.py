@@ -46,6 +46,10 @@ def assert_harmless(text):
         assert read(written).ids == pack.ids[:1]
 
 
+header_names = st.sampled_from(["traceparent", "tracestate"]) | st.text(min_size=1, max_size=9)
+some_headers = st.dictionaries(header_names, st.text(max_size=20), max_size=3)
+
+
 @st.composite
 def packs(draw):
     ids = draw(st.lists(st.text(min_size=1, max_size=20), min_size=1, max_size=5))
@@ -57,9 +61,10 @@ def packs(draw):
         ids,
         draw(st.integers(0, 2**34)) / 4,
         draw(st.lists(body, **each)),
-        draw(st.none() | st.lists(st.none() | st.text(), **each)),
+        draw(st.none() | st.lists(some_headers, **each).filter(any)),
         *draw(st.lists(st.integers(0, 2**31), min_size=4, max_size=4)),
         alone=draw(st.booleans()),
+        suspects=draw(st.integers(0, 32)),
         death=draw(st.none() | st.builds(Death, st.text(), st.just(7.5))),
     )
 
@@ -88,25 +93,25 @@ def test_any_json_makes_the_whole_trip_in_any_format(items, format):
     except InvalidItem:
         assert format != "wakeq" and "Infinity" in json.dumps(items)
         return
-    texts = [parcel.text for parcel in fit(Pack(["id"] * len(items), 1, bodies), format)]
+    texts = [encoded.text for encoded in fit(Pack(["id"] * len(items), 1, bodies), format)]
     for text in texts:
         check_text(text)
     assert [queue.codec.decode(body) for text in texts for body in read(text).bodies] == items
 
 
 def packed(items, **options):
-    packer = Packer(Queue("packs", **options), packed=True, delay=0, clock=lambda: 1, trace=None)
-    return [parcel for item in items for parcel in packer.add(item)] + packer.flush()
+    packer = Packer(Queue("packs", **options), packed=True, delay=0, clock=lambda: 1)
+    return [encoded for item in items for encoded in packer.add(item)] + packer.flush()
 
 
 @pytest.mark.parametrize("sizes", [[1], [100], [20_000], [10, 10, 10, 44_000, 10, 70_000, 600_000]])
 def test_a_stream_is_packed_in_order_within_every_limit(sizes):
     chance = random.Random(0)
     items = [chance.randbytes(n).hex() for n in sizes * min(2100, 1 + 400_000 // sum(sizes))]
-    parcels = packed(items)
-    assert [json.loads(body) for parcel in parcels for body in parcel.pack.bodies] == items
-    assert len({id for parcel in parcels for id in parcel.pack.ids}) == len(items)
-    for pack, text in parcels:
+    messages = packed(items)
+    assert [json.loads(body) for encoded in messages for body in encoded.pack.bodies] == items
+    assert len({id for encoded in messages for id in encoded.pack.ids}) == len(items)
+    for pack, text in messages:
         if text is None:
             assert len(pack) == 1 and len(pack.bodies[0]) > 60_000
         else:
@@ -116,21 +121,21 @@ def test_a_stream_is_packed_in_order_within_every_limit(sizes):
 
 def test_messages_come_out_nearly_full():
     chance = random.Random(0)
-    parcels = packed(chance.randbytes(100).hex() for _ in range(10_000))
-    assert sum(len(parcel.text) for parcel in parcels) / len(parcels) > 0.8 * MAX_MESSAGE_BYTES
+    messages = packed(chance.randbytes(100).hex() for _ in range(10_000))
+    assert sum(len(encoded.text) for encoded in messages) / len(messages) > 0.8 * MAX_MESSAGE_BYTES
 
 
 def test_a_pack_is_capped_by_items_and_by_unpacked_size():
-    assert [len(parcel.pack) for parcel in packed([0] * 2500)] == [1000, 1000, 500]
-    sizes = [sum(map(len, parcel.pack.bodies)) for parcel in packed(["x" * 100_000] * 30)]
+    assert [len(encoded.pack) for encoded in packed([0] * 2500)] == [1000, 1000, 500]
+    sizes = [sum(map(len, encoded.pack.bodies)) for encoded in packed(["x" * 100_000] * 30)]
     assert wire.MAX_UNPACKED_BYTES / 2 < max(sizes) <= wire.MAX_UNPACKED_BYTES
 
 
 def test_long_ids_that_do_not_compress_still_fit():
     chance = random.Random(0)
-    parcels = packed(range(1000), id=lambda item: chance.randbytes(128).hex())
-    assert sum(len(read(parcel.text)) for parcel in parcels) == 1000
-    assert max(len(parcel.text) for parcel in parcels) <= MAX_MESSAGE_BYTES
+    messages = packed(range(1000), id=lambda item: chance.randbytes(128).hex())
+    assert sum(len(read(encoded.text)) for encoded in messages) == 1000
+    assert max(len(encoded.text) for encoded in messages) <= MAX_MESSAGE_BYTES
 
 
 @pytest.mark.parametrize(
@@ -156,8 +161,8 @@ def test_bare_json_may_hold_any_number_that_a_publisher_writes():
 
 
 def test_a_newer_format_is_told_from_damage_and_new_header_fields_are_ignored():
-    with pytest.raises(NewerFormat, match="format 2 needs a later wakeq"):
-        read("wakeq:2:anything")
+    with pytest.raises(NewerFormat, match="format 3 needs a later wakeq"):
+        read("wakeq:3:anything")
     assert read(with_header(priority=3)).bodies == [b"1"]
 
 
@@ -234,10 +239,11 @@ _ODD_VALUES += [1.5, 1e308, 2**35, 2**63, 10**400, float("nan"), {"reason": "\0"
 
 
 def mangled(chance):
-    names = chance.sample(Pack.__slots__, chance.randint(0, 2))
+    names = chance.sample([*Pack.__slots__, "traces", "header_indexes"], chance.randint(0, 2))
     text = with_header(**{name: chance.choice(_ODD_VALUES) for name in names})
     if chance.random() < 0.3:
         text = zipped(text.removeprefix("wakeq:1:text:").encode())
+    text = text.replace("wakeq:1:", chance.choice(["wakeq:1:", "wakeq:2:"]))
     for _ in range(chance.choice([0, 0, 1, 3])):
         cut = chance.randrange(len(text) + 1)
         patch = chance.choice(["", *'\n"\\{[,:=9e-\0\ud800é', text[cut // 2 : cut]])

@@ -69,10 +69,10 @@ def a_reason_during_a_request_is_dropped(patch):
 
 
 def publish_returns_before_it_is_covered(patch):
-    async def no_wait(publisher, outbox, stored, items):
+    async def no_wait(publisher, sender, stored, items):
         """The trigger is still sent, if the publisher lives."""
 
-    patch(AsyncPublisher, "_cover", no_wait)
+    patch(AsyncPublisher, "_wait_until_covered", no_wait)
 
 
 BROKEN_RULES = [

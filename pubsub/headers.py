@@ -1,0 +1,84 @@
+"""Headers: small text values that travel with an item, such as a request id or a trace context."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from pubsub.errors import InvalidItem
+
+Headers = Mapping[str, str]
+
+MAX_HEADER_BYTES = 2048
+"""The limit on one item's names and values together, as UTF-8, apart from its trace context."""
+MAX_TRACE_LENGTH = 600
+"""The limit on the characters of its trace context."""
+TRACE_HEADERS = ("traceparent", "tracestate")
+
+
+class ReadOnlyHeaders(dict[str, str]):
+    """Many items share one of these, so nobody may change it.
+
+    Unlike a `MappingProxyType`, it can be hashed, pickled and written as JSON.
+    """
+
+    __slots__ = ()
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("headers are read-only; change a copy, made with dict(headers)")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReadOnlyHeaders, (dict(self),)
+
+
+NO_HEADERS: Headers = ReadOnlyHeaders()
+
+
+def check_headers(headers: object) -> Headers:
+    """Give a read-only copy. Raises `TypeError` or `InvalidItem`, which never quote a value."""
+    if not isinstance(headers, Mapping):
+        raise TypeError(f"headers must be a mapping of text to text, not {type(headers).__name__}")
+    checked: dict[str, str] = {}
+    size = trace_length = 0
+    for name, value in headers.items():
+        if not isinstance(name, str):
+            raise TypeError(f"a header's name must be text, not {type(name).__name__}")
+        if not isinstance(value, str):
+            raise TypeError(
+                f"header {name[:50]!r} must be text, not {type(value).__name__}; "
+                "convert it with str()"
+            )
+        if not name:
+            raise InvalidItem("a header's name must not be empty")
+        try:
+            # One character past the limit shows that it is too long, however long it is.
+            raw_name, raw_value = (text[: MAX_HEADER_BYTES + 1].encode() for text in (name, value))
+        except UnicodeEncodeError:
+            raise InvalidItem(f"header {name[:50]!r} holds a lone surrogate") from None
+        if name in TRACE_HEADERS:
+            trace_length += len(value)
+        else:
+            size += len(raw_name) + len(raw_value)
+        if size > MAX_HEADER_BYTES:
+            raise InvalidItem(
+                f"header {name[:50]!r} takes the headers past their limit of "
+                f"{MAX_HEADER_BYTES:,} bytes in all; put large values in the item"
+            )
+        if trace_length > MAX_TRACE_LENGTH:
+            raise InvalidItem(
+                f"header {name!r} takes the trace context past its limit of "
+                f"{MAX_TRACE_LENGTH} characters; shorten it or leave it out"
+            )
+        checked[raw_name.decode()] = raw_value.decode()
+    return ReadOnlyHeaders(checked) if checked else NO_HEADERS
+
+
+def with_trace(headers: Headers, trace: Headers) -> Headers:
+    """`headers`, with `trace` in place of their own trace context. An empty one changes nothing."""
+    if not trace:
+        return headers
+    others = {name: value for name, value in headers.items() if name not in TRACE_HEADERS}
+    return ReadOnlyHeaders({**others, **trace})
