@@ -65,10 +65,7 @@ class LargeLocal:
 
 
 @pytest.fixture
-def only_reference_counts(monkeypatch):
-    # pytest keeps each record that it captures, and so its traceback.
-    monkeypatch.setattr(logging.getLogger("wakeq"), "propagate", False)
-    monkeypatch.setattr(logging.getLogger("wakeq"), "handlers", [logging.NullHandler()])
+def only_reference_counts():
     gc.disable()
     yield
     gc.enable()
@@ -80,8 +77,12 @@ def only_reference_counts(monkeypatch):
 @pytest.mark.parametrize("is_async", [False, True])
 @virtual
 async def test_the_locals_of_a_failed_run_are_freed_with_no_collection(
-    world, is_async, batch, timeout
+    world, is_async, batch, timeout, monkeypatch
 ):
+    # pytest keeps each record that it captures, and so its traceback. It attaches its handlers
+    # after the fixtures have run, so they can be taken off only here.
+    monkeypatch.setattr(logging.getLogger("wakeq"), "propagate", False)
+    monkeypatch.setattr(logging.getLogger("wakeq"), "handlers", [logging.NullHandler()])
     app, alive = world.listener(), weakref.WeakSet()
 
     def handle(item):
