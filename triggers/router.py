@@ -141,9 +141,7 @@ class TriggerRouter:
         # suspended. Triggers may have expired meanwhile, and a link-up makes every queue look.
         gap = max(monotonic() - began[0], wall_time() - began[1])
         if self._link_up and gap > TRIGGER_LIFE / 2:
-            log.info(
-                "This process was paused for about %.0f s and may have missed triggers", gap
-            )
+            log.info("This process was paused for about %.0f s and may have missed triggers", gap)
             self._dispatch(LinkUp())
 
     # The bus calls the next three methods: see `triggers.bus.Receiver`.

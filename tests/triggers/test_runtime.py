@@ -2,6 +2,9 @@
 
 import asyncio
 import math
+import os
+import subprocess
+import sys
 import threading
 from datetime import timedelta
 
@@ -13,6 +16,7 @@ from triggers import ConfigurationError, WakeqError
 from triggers._runtime.backoff import Backoff
 from triggers._runtime.clock import seconds
 from triggers._runtime.credentials import as_async
+from triggers._runtime.forks import PerProcess
 from triggers._runtime.loop_thread import block_on, call_on
 from triggers._runtime.pool import ThreadPool
 from triggers._runtime.tasks import Signal, Tasks
@@ -105,6 +109,44 @@ def test_a_pool_that_cannot_start_a_thread_refuses_the_work_and_recovers(monkeyp
         pool.submit(ran.append, "refused")
     pool.submit(ran.append, "accepted").result(30)
     assert ran == ["accepted"]
+
+
+def test_threads_that_ask_at_once_share_one_per_process_value():
+    made, all_asking = [], threading.Barrier(8)
+
+    def make():
+        made.append(os.urandom(100_000))  # This releases the GIL, so other threads get a turn.
+        return made[-1]
+
+    def ask():
+        all_asking.wait(30)
+        return value.get()
+
+    value, pool = PerProcess(make), ThreadPool()
+    assert value.get_if_made() is None
+    answers = [pool.submit(ask) for _ in range(8)]
+    assert [*{answer.result(30) for answer in answers}] == made
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs fork")
+@pytest.mark.parametrize("fork", ["os.fork", "ctypes.PyDLL(None).fork"], ids=["Python", "C"])
+def test_a_forked_child_gets_threads_of_its_own(fork):
+    code = f"""
+import asyncio, ctypes, os, time
+from triggers._runtime.loop_thread import block_on
+from triggers._runtime.pool import ThreadPool
+pool = ThreadPool(1, linger=60)
+def use():
+    print(pool.submit(os.getpid).result(20) == block_on(asyncio.sleep(0, os.getpid())), flush=True)
+use()
+time.sleep(0.2)  # A fork in C is safe only while no other thread is waiting for the GIL.
+if {fork}() == 0:
+    use()
+    os._exit(0)
+os.wait()
+"""
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", code]
+    assert subprocess.check_output(command, timeout=60).split() == [b"True", b"True"]
 
 
 async def test_background_tasks_report_failures_and_can_be_cancelled():

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from typing import Generic, NoReturn, TypeVar
@@ -34,13 +35,22 @@ class PerProcess(Generic[T]):
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
         self._values: dict[int, T] = {}
+        # A lock that was held during a fork stays held in the child, so each process has its own.
+        self._locks: dict[int, threading.RLock] = {}
 
     def get(self) -> T:
+        """Any thread may call this. `make` is called once in each process."""
+        try:
+            return self._values[os.getpid()]
+        except KeyError:
+            pass
         pid = os.getpid()
-        if pid not in self._values:
-            for inherited in list(self._values.values()):
-                never_finalize(inherited)
-            self._values.setdefault(pid, self._make())
+        with self._locks.setdefault(pid, threading.RLock()):
+            if pid not in self._values:
+                for inherited in self._values.values():
+                    never_finalize(inherited)
+                # The parent's entry is dropped, since a later child may be given the same pid.
+                self._values = {pid: self._make()}
         return self._values[pid]
 
     def get_if_made(self) -> T | None:
@@ -48,7 +58,7 @@ class PerProcess(Generic[T]):
 
 
 def never_finalize(owner: object) -> None:
-    """A forked child that finalized `owner` would close its parent's connections."""
+    """Keep `owner` for ever. A child that finalized it would close its parent's connections."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
 
 

@@ -1,32 +1,27 @@
-"""The one lazy event-loop thread under the blocking API."""
+"""The event-loop thread that serves blocking calls. It starts on first use."""
 
 import asyncio
 import contextlib
-import os
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from triggers._runtime.forks import never_finalize
+from triggers._runtime.forks import PerProcess, never_finalize
 from triggers._runtime.pool import ThreadPool
 
 T = TypeVar("T")
 
-_loops: dict[int, asyncio.AbstractEventLoop] = {}
+
+def _start_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    loop.set_default_executor(ThreadPool())
+    # A forked child shares the loop's selector, even if it never uses wakeq.
+    never_finalize(loop)
+    threading.Thread(target=loop.run_forever, name="wakeq-loop", daemon=True).start()
+    return loop
 
 
-def shared_loop() -> asyncio.AbstractEventLoop:
-    """This process's loop. A forked child gets its own."""
-    pid = os.getpid()
-    if pid not in _loops:
-        loop = asyncio.new_event_loop()
-        if _loops.setdefault(pid, loop) is loop:
-            loop.set_default_executor(ThreadPool())
-            never_finalize(loop)
-            threading.Thread(target=loop.run_forever, name="wakeq-loop", daemon=True).start()
-        else:
-            loop.close()
-    return _loops[pid]
+_shared_loop = PerProcess(_start_loop)
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:
@@ -37,7 +32,8 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
 
 
 def block_on(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None = None) -> T:
-    loop = loop or shared_loop()
+    """Run `work` on `loop`, or else on this process's shared loop, and wait for its result."""
+    loop = loop or _shared_loop.get()
     if running_loop() is loop:
         work.close()
         raise RuntimeError(
@@ -48,7 +44,7 @@ def block_on(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | Non
 
 
 def call_on(loop: asyncio.AbstractEventLoop | None, callback: Callable[[], object]) -> None:
-    """Have `loop` make a call, from any thread. A loop that has ended has no use for it."""
+    """Have `loop` make a call, from any thread. The call is dropped if the loop has ended."""
     if loop is not None:
         with contextlib.suppress(RuntimeError):
             loop.call_soon_threadsafe(callback)
@@ -56,8 +52,9 @@ def call_on(loop: asyncio.AbstractEventLoop | None, callback: Callable[[], objec
 
 def close_unattended(close: Callable[[], Coroutine[Any, Any, None]]) -> None:
     """Close what its owner left open, at exit or from the garbage collector on any thread."""
-    if loop := _loops.get(os.getpid()):
+    if loop := _shared_loop.get_if_made():
         closing = asyncio.run_coroutine_threadsafe(close(), loop)
+        # At exit the loop's thread is about to be killed, so wait. A collection must not block.
         if not threading.main_thread().is_alive():
             with contextlib.suppress(Exception):
                 closing.result(10)
