@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import socket
 import sys
@@ -10,22 +11,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
+from triggers._runtime.forks import PerProcess
 from triggers._runtime.tasks import Signal
-from triggers.bus import Receiver
+from triggers.bus import MAX_EVENT_BYTES, Receiver
 from triggers.errors import Unavailable, WakeqError
-from triggers.local_frames import frame, take_body
-from triggers.local_registry import Registration, Registry
+from triggers.local_registry import KEY_BYTES, Registration, Registry
 
+# Each subscriber listens on a port, and registers that port and a key in a private folder. Senders
+# read the folder and write straight to the ports.
+#
 # One rule covers every failure. A sender that cannot hand a message to a subscriber's socket
 # removes that subscriber's registration. A dead subscriber is thereby cleared away; a live one
 # finds its registration gone, puts it back, and reports a link-up.
 
 CHECK_INTERVAL = 2.0
-"""Seconds between a subscriber's looks at its registration. A sender hanging up prompts one too."""
+"""Seconds between a subscriber's checks of its registration. A disconnection prompts one too."""
 
 _HOST = "127.0.0.1"
-# Half a second for a stuck socket, in slices, so that a stall of our own loop uses up only one.
-_TIMEOUT = (0.1,) * 5
+# A stuck socket gets half a second. That is split into several waits, so that a stall of the
+# sender's own event loop uses up only one of them.
+_WRITE_TIMEOUTS = (0.1,) * 5
+_SIZE_BYTES, _NONCE_BYTES, _TAG_BYTES = 4, 12, 16
 
 
 @dataclass(frozen=True)
@@ -40,47 +46,94 @@ class LocalBusAddress:
 class LocalBus:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
-        self._peers: dict[str, _Peer] = {}
-        self._turn = asyncio.Lock()
-        self._pid = os.getpid()
+        # If both sides of a fork wrote to the same sockets, their frames would get mixed up.
+        self._sender = PerProcess(functools.partial(_Sender, registry))
 
     async def open(self) -> None:
-        await self._broadcast(None, b"")
+        await self._sender.get().connect_to_all()
 
     async def send(self, subject: str, body: bytes) -> None:
-        await self._broadcast(subject, body)
+        await self._sender.get().broadcast(subject, body)
         await asyncio.sleep(0)  # Sockets seldom make a sender wait, so let other tasks run.
 
     async def subscribe(self, subjects: Collection[str] | None, receiver: Receiver) -> None:
         while True:
             try:
-                with _passing_failures():
+                with _os_errors_as_unavailable():
                     await _Subscriber(self._registry, receiver).listen(subjects)
             except Unavailable as error:
                 receiver.on_link_down(str(error))
             await asyncio.sleep(CHECK_INTERVAL)
 
     async def close(self) -> None:
-        self._keep_only(())
+        self._sender.get().close()
 
-    async def _broadcast(self, subject: str | None, body: bytes) -> None:
-        """With no subject, only connect."""
-        if self._pid != os.getpid():  # Frames from both sides of a fork would get mixed up.
-            self._keep_only(())
-            self._turn, self._pid = asyncio.Lock(), os.getpid()
-        async with self._turn:
-            with _passing_failures():
+
+class FrameCodec:
+    """Writes and reads frames: a body's size, a nonce, and the body encrypted with AES-GCM.
+
+    Any user of the machine can connect to a subscriber's port, or get that port once it is free.
+    TLS would protect it too, but its handshake would make a sender wait for a frozen subscriber.
+    """
+
+    def __init__(self, key: bytes) -> None:
+        # This import is here so that programs with another bus do not wait for it at start-up.
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+        self._cipher = AESGCM(key)
+
+    def encode(self, body: bytes) -> bytes:
+        nonce = os.urandom(_NONCE_BYTES)
+        return len(body).to_bytes(_SIZE_BYTES) + nonce + self._cipher.encrypt(nonce, body, None)
+
+    def take_body(self, stream: bytearray) -> bytes | None:
+        """Remove the first frame from `stream`, if it is whole. `ValueError` if it is not valid."""
+        size = int.from_bytes(stream[:_SIZE_BYTES])
+        if size > MAX_EVENT_BYTES:
+            raise ValueError("the frame is too long")
+        start = _SIZE_BYTES + _NONCE_BYTES
+        end = start + size + _TAG_BYTES
+        if len(stream) < end:
+            return None
+        from cryptography.exceptions import InvalidTag
+
+        nonce, encrypted = bytes(stream[_SIZE_BYTES:start]), bytes(stream[start:end])
+        del stream[:end]
+        try:
+            return self._cipher.decrypt(nonce, encrypted, None)
+        except InvalidTag:
+            raise ValueError("the frame was not made with this key") from None
+
+
+class _Sender:
+    """One process's connections to the subscribers."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._peers: dict[str, _Peer] = {}
+        self._lock = asyncio.Lock()
+
+    async def connect_to_all(self) -> None:
+        await self.broadcast(None, b"")
+
+    async def broadcast(self, subject: str | None, body: bytes) -> None:
+        """With no subject, connect to every subscriber and send nothing."""
+        async with self._lock:
+            with _os_errors_as_unavailable():
                 peers = self._find_peers(subject)
                 for peer in peers.values():
-                    peer.offer(b"" if subject is None else frame(peer.registration.secret, body))
-                await _finish([peer for peer in peers.values() if not peer.served])
+                    peer.start_write(b"" if subject is None else peer.codec.encode(body))
+                await _finish_writes([peer for peer in peers.values() if not peer.written])
                 for name, peer in peers.items():
-                    if not (peer.served and peer.is_listening()):
+                    if not (peer.written and peer.is_listening()):
                         self._registry.remove(name)
-                        self._peers.pop(name, peer).hang_up()
+                        self._peers.pop(name, peer).disconnect()
+
+    def close(self) -> None:
+        self._keep_only(())
 
     def _find_peers(self, subject: str | None) -> dict[str, "_Peer"]:
-        # Listed for every send: a folder's timestamp is too coarse to show that it is unchanged.
+        # The folder is listed for every send, as its timestamp is too coarse to show a change.
         names = self._registry.names()
         self._keep_only(names)
         for name in names:
@@ -90,11 +143,11 @@ class LocalBus:
 
     def _keep_only(self, names: Collection[str]) -> None:
         for name in self._peers.keys() - names:
-            self._peers.pop(name).hang_up()
+            self._peers.pop(name).disconnect()
 
 
 @contextlib.contextmanager
-def _passing_failures() -> Iterator[None]:
+def _os_errors_as_unavailable() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -106,7 +159,8 @@ class _Peer:
 
     def __init__(self, registration: Registration) -> None:
         self.registration = registration
-        self.served = False
+        self.codec = FrameCodec(registration.key)
+        self.written = False
         self._socket: socket.socket | None = None
         self._unsent = b""
 
@@ -114,49 +168,49 @@ class _Peer:
         subjects = self.registration.subjects
         return subject is None or subjects is None or subject in subjects
 
-    def offer(self, data: bytes) -> None:
-        """Write as much as takes no waiting."""
-        if not self.served:  # A cancelled send may have left half a frame.
-            self.hang_up()
-        self._unsent, self.served = data, False
+    def start_write(self, data: bytes) -> None:
+        """Write as much as the socket takes without waiting."""
+        if not self.written:  # A cancelled send may have left half a frame.
+            self.disconnect()
+        self._unsent, self.written = data, False
         if self._socket:
             with contextlib.suppress(OSError):
                 self._unsent = data[self._socket.send(data) :]
-                self.served = not self._unsent
+                self.written = not self._unsent
 
-    async def finish(self) -> None:
-        """Connect if need be, and write the rest. Raises only if this process has no socket."""
+    async def finish_write(self) -> None:
+        """Connect if need be, and write the rest. Raises only if no socket can be made."""
         loop, connected = asyncio.get_running_loop(), self._socket is not None
-        link = self._socket = self._socket or socket.socket()
+        connection = self._socket = self._socket or socket.socket()
         with contextlib.suppress(OSError):
             if not connected:
-                link.setblocking(False)
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                await loop.sock_connect(link, (_HOST, self.registration.port))
-            await loop.sock_sendall(link, self._unsent)
-            self.served = True
+                connection.setblocking(False)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                await loop.sock_connect(connection, (_HOST, self.registration.port))
+            await loop.sock_sendall(connection, self._unsent)
+            self.written = True
 
     def is_listening(self) -> bool:
-        """A subscriber neither answers nor hangs up: whoever does has only got its old port."""
+        """A subscriber never writes or closes, so either means that it has left this port."""
         try:
             cast(socket.socket, self._socket).recv(1)
         except OSError as error:
             return isinstance(error, BlockingIOError)
         return False
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         if self._socket:
             self._socket.close()
             self._socket = None
 
 
-async def _finish(peers: list[_Peer]) -> None:
+async def _finish_writes(peers: list[_Peer]) -> None:
     if not peers:
         return
-    writes = [asyncio.create_task(peer.finish()) for peer in peers]
+    writes = [asyncio.create_task(peer.finish_write()) for peer in peers]
     try:
-        for patience in _TIMEOUT:
-            await asyncio.wait(writes, timeout=patience)
+        for timeout in _WRITE_TIMEOUTS:
+            await asyncio.wait(writes, timeout=timeout)
     finally:
         for write in writes:
             write.cancel()
@@ -171,25 +225,30 @@ class _Subscriber:
 
     def __init__(self, registry: Registry, receiver: Receiver) -> None:
         self._registry, self._name = registry, os.urandom(8).hex()
-        self.receiver, self.secret = receiver, os.urandom(32)
+        self._key = os.urandom(KEY_BYTES)
+        self.receiver, self.codec = receiver, FrameCodec(self._key)
         self.senders: set[asyncio.Transport] = set()
-        self.hung_up = Signal()
+        self.disconnected = Signal()
         self.listening = True
 
     async def listen(self, subjects: Collection[str] | None) -> None:
-        loop, pid = asyncio.get_running_loop(), os.getpid()
+        owning_loop = PerProcess(asyncio.get_running_loop)
+        loop = owning_loop.get()
         server = await loop.create_server(
-            lambda: _Incoming(self), _HOST, 0, backlog=socket.SOMAXCONN, start_serving=False
+            lambda: _IncomingConnection(self),
+            _HOST,
+            0,
+            backlog=socket.SOMAXCONN,
+            start_serving=False,
         )
         try:
             await server.start_serving()
             port = server.sockets[0].getsockname()[1]
             wanted = None if subjects is None else frozenset(subjects)
-            await self._stay_registered(
-                Registration(port=port, secret=self.secret, subjects=wanted)
-            )
+            await self._stay_registered(Registration(port=port, key=self._key, subjects=wanted))
         finally:
-            if pid == os.getpid():  # A forked child that collects this task must touch nothing.
+            # A forked child gets here when it collects this task. The port is still its parent's.
+            if owning_loop.get_if_made():
                 self.listening = False
                 with contextlib.suppress(OSError):
                     self._registry.remove(self._name)
@@ -198,30 +257,27 @@ class _Subscriber:
                     sender.abort()
 
     async def _stay_registered(self, registration: Registration) -> None:
-        await self._clear_the_dead()
+        await self._remove_dead_subscribers()
         while True:
-            if not self._registry.holds(self._name):
+            if not self._registry.contains(self._name):
                 self._registry.add(self._name, registration)
                 self.receiver.on_link_up()
-            await self.hung_up.wait(CHECK_INTERVAL)
+            await self.disconnected.wait(CHECK_INTERVAL)
 
-    async def _clear_the_dead(self) -> None:
-        """Senders clear only those that they have a message for."""
-        prober = LocalBus(self._registry)
-        try:
-            with contextlib.suppress(WakeqError):
-                await prober.open()
-        finally:
-            prober._keep_only(())
+    async def _remove_dead_subscribers(self) -> None:
+        """Try every subscriber. A sender notices only the dead ones that it has a message for."""
+        with contextlib.closing(_Sender(self._registry)) as sender, contextlib.suppress(WakeqError):
+            await sender.connect_to_all()
 
 
-class _Incoming(asyncio.Protocol):
+class _IncomingConnection(asyncio.Protocol):
     """A subscriber's connection from one sender."""
 
     def __init__(self, subscriber: _Subscriber) -> None:
         self._subscriber = subscriber
         self._stream = bytearray()
-        # Windows resets a killed process's connections, which can discard even a first frame.
+        # A reset discards unread frames, so it counts as a gap once the sender has proved that it
+        # has the key. Windows resets a killed process's connections, so there any reset counts.
         self._reset_may_lose = sys.platform == "win32"
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -233,7 +289,7 @@ class _Incoming(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._stream += data
         try:
-            while (body := take_body(self._subscriber.secret, self._stream)) is not None:
+            while (body := self._subscriber.codec.take_body(self._stream)) is not None:
                 self._reset_may_lose = True
                 self._subscriber.receiver.on_message(body)
         except ValueError:
@@ -242,6 +298,6 @@ class _Incoming(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         subscriber = self._subscriber
         subscriber.senders.discard(self._transport)
-        subscriber.hung_up.notify()
+        subscriber.disconnected.notify()
         if error and self._reset_may_lose and subscriber.listening:
             subscriber.receiver.on_link_up()

@@ -19,8 +19,7 @@ import pytest
 from tests.triggers.recording import Ear, connection, listening, running, until
 from triggers import ConfigurationError, local
 from triggers.bus import MAX_EVENT_BYTES
-from triggers.local import LocalBusAddress
-from triggers.local_frames import frame, take_body
+from triggers.local import FrameCodec, LocalBusAddress
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
@@ -74,7 +73,7 @@ def the_registration(folder):
 def leave_registration(folder, port, subjects=None):
     """What a killed subscriber leaves behind."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    fields = {"port": port, "secret": "ab" * 32, "subjects": subjects}
+    fields = {"port": port, "key": "ab" * 32, "subjects": subjects}
     (folder / "dead.json").write_text(json.dumps(fields))
 
 
@@ -232,8 +231,27 @@ async def test_a_new_subscriber_clears_dead_and_damaged_registrations(address, f
             assert the_registration(folder)["subjects"] == ["a/q"]
 
 
+async def test_another_versions_subscriber_is_woken_by_losing_its_registration(
+    folder, sender, caplog
+):
+    folder.mkdir(0o700, parents=True)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        released = {"port": server.getsockname()[1], "secret": "ab" * 32, "subjects": None}
+        for _ in range(2):
+            (folder / "old.json").write_text(json.dumps(released))
+            await sender.send("a/q", b"work")
+            assert list(folder.iterdir()) == []
+    [warning] = caplog.messages
+    assert "another version" in warning
+
+
+async def test_a_released_sender_cannot_take_a_registration_for_one_of_its_own(address, folder):
+    async with listening(address):
+        assert "secret" not in the_registration(folder)
+
+
 @posix
-async def test_the_folder_and_the_secret_are_private(address, folder):
+async def test_the_folder_and_the_key_are_private(address, folder):
     folder.mkdir(parents=True)
     folder.chmod(0o777)
     async with listening(address):
@@ -258,9 +276,11 @@ async def test_a_file_in_place_of_the_folder_is_a_configuration_error(tmp_path, 
 
 
 @pytest.mark.parametrize(
-    "data", [frame(b"?" * 32, b"forged"), b"GET / HTTP/1.1\r\n\r\n"], ids=["forged", "http"]
+    "data",
+    [FrameCodec(b"?" * 32).encode(b"forged"), b"GET / HTTP/1.1\r\n\r\n"],
+    ids=["forged", "http"],
 )
-async def test_a_sender_without_the_secret_is_hung_up_on(address, folder, sender, data):
+async def test_a_sender_without_the_key_is_disconnected(address, folder, sender, data):
     async with listening(address) as ear:
         reader, writer = await asyncio.open_connection(
             "127.0.0.1", the_registration(folder)["port"]
@@ -286,15 +306,15 @@ async def test_whoever_gets_a_dead_subscribers_port_can_read_nothing(folder, sen
 
 
 def test_frames_survive_any_split_and_no_change():
-    secret, stream, bodies = b"s" * 32, bytearray(), []
-    whole = frame(secret, b"body")
-    for byte in whole + frame(secret, b""):
+    codec, stream, bodies = FrameCodec(b"s" * 32), bytearray(), []
+    whole = codec.encode(b"body")
+    for byte in whole + codec.encode(b""):
         stream.append(byte)
-        if (body := take_body(secret, stream)) is not None:
+        if (body := codec.take_body(stream)) is not None:
             bodies.append(body)
     assert (bodies, stream) == ([b"body", b""], b"")
     for position in range(len(whole)):
         changed = bytearray(whole + bytes(MAX_EVENT_BYTES))
         changed[position] ^= 1
         with pytest.raises(ValueError, match="frame"):
-            take_body(secret, changed)
+            codec.take_body(changed)
