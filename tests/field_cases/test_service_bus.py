@@ -21,7 +21,7 @@ def publish_unheard(queue, item):
 
 @pytest.mark.timeout(240)
 def test_a_frozen_link_is_noticed_reported_polled_around_and_reopened(own_standin, listen, queue):
-    listener = listen(timing=None if FULL_SIZE else {"quiet": 0.3, "answer": 2}).wait_asleep()
+    listener = listen(timing=None if FULL_SIZE else {"quiet": 0.3, "request": 2}).wait_asleep()
     own_standin.freeze()
     frozen_at = time.monotonic()
     publish_unheard(queue, {"n": 1})

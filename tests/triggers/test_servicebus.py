@@ -176,7 +176,7 @@ async def test_only_a_dead_subscription_that_triggers_keep_alive_is_cleared_out(
     leave_a_dead_subscription(rig)
     [dead] = rig.stats().subscriptions
     await rig.address(subscription="wakeq-mine").provision(["a"])
-    live = await rig.listen(rig.bus(timing={"sweep_every": 0.05}))
+    live = await rig.listen(rig.bus(timing={"cleanup_interval": 0.05}))
     spared = set(rig.stats().subscriptions) - {dead}
     for _ in range(4):
         assert dead in rig.stats().subscriptions

@@ -83,5 +83,5 @@ def test_the_sdk_is_imported_only_on_connecting_which_needs_no_loop():
 
 def test_the_defaults_notice_a_dead_link_within_90_seconds():
     timing = Timing()
-    longest_receive, longest_proof = timing.quiet + timing.answer, timing.answer
+    longest_receive, longest_proof = timing.quiet + timing.request, timing.request
     assert longest_receive + longest_proof < 90

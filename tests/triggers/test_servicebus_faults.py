@@ -13,9 +13,9 @@ from tests.support.standin.keys import KEY
 from tests.support.standin.rig import TIMEOUT, Rig
 from triggers._runtime.backoff import Backoff
 from triggers.errors import ConfigurationError, Throttled, Unavailable
-from triggers.servicebus.deadline import within
+from triggers.servicebus.sdk import with_timeout
 
-WATCHFUL = {"quiet": 0.05, "answer": 1, "goodbye": 0.1}
+WATCHFUL = {"quiet": 0.05, "request": 1, "unsubscribe": 0.1}
 BOTH_TRANSPORTS = pytest.mark.parametrize("websockets", [False, True])
 
 
@@ -57,7 +57,7 @@ async def assert_recovers(bus, ear):
 
 @pytest.mark.parametrize("how", ["idle", "silent", "close", "reset", "stall"])
 async def test_a_link_that_the_service_ends_is_reported_and_reopened(rig, how):
-    bus = rig.bus(timing={"quiet": 0.05, "old_link": 0.3})
+    bus = rig.bus(timing={"quiet": 0.05, "reused_link": 0.3})
     ear = await rig.listen(bus)
     await bus.open()
     rig.standin.drop_links(how)
@@ -206,7 +206,7 @@ async def test_every_send_to_a_frozen_broker_ends_and_leaves_no_socket(
     rig, websockets, no_collector
 ):
     await rig.address().provision(None)
-    bus = rig.bus(websockets=websockets, timing={"send": 0.8, "old_link": 0.1})
+    bus = rig.bus(websockets=websockets, timing={"send": 0.8, "reused_link": 0.1})
     await bus.open()
     rig.standin.freeze()
     sends = asyncio.gather(*(bus.send("a", b"") for _ in range(50)), return_exceptions=True)
@@ -219,7 +219,7 @@ async def test_cancelling_ends_a_subscription_at_any_stage_of_a_freeze(
     rig, websockets, no_collector
 ):
     tasks = asyncio.all_tasks()
-    never = {"quiet": 600, "answer": 600, "goodbye": 0.1}
+    never = {"quiet": 600, "request": 600, "unsubscribe": 0.1}
     await rig.address(subscription="mine").provision(None)
     bus = rig.bus(websockets=websockets, timing=never)
     receiving = await rig.listen(bus)
@@ -270,7 +270,7 @@ async def test_a_call_that_swallows_cancellations_is_ended_all_the_same():
         await asyncio.Event().wait()
 
     with pytest.raises(TimeoutError):
-        await within(0.01, stubborn())
+        await with_timeout(0.01, stubborn())
     assert len(swallowed) == 2
 
 

@@ -1,6 +1,16 @@
-"""The bus on Azure Service Bus. The SDK is imported only when a connection is made."""
+"""The bus on Azure Service Bus. The SDK is imported only when a connection is made.
+
+Each file imports only files that come after it in this list:
+
+- `address` is the way in.
+- `bus` sends and subscribes, and decides when to try again.
+- `management` creates and deletes topics, subscriptions and filters.
+- `errors` turns the SDK's errors into wakeq's.
+- `sdk` has the AMQP links, and all use of the SDK's private parts.
+- `settings` checks names and connection strings, and has the timeouts.
+"""
 
 from triggers.servicebus.address import ServiceBusAddress
-from triggers.servicebus.timing import Timing
+from triggers.servicebus.settings import Timing
 
 __all__ = ["ServiceBusAddress", "Timing"]

@@ -1,4 +1,4 @@
-"""Creates and removes topics, subscriptions and their filters. Every management call is here."""
+"""Creates and deletes topics, subscriptions and their filters. Every management call is here."""
 
 import contextlib
 import hashlib
@@ -16,8 +16,8 @@ from azure.servicebus.management import CorrelationRuleFilter, TrueRuleFilter
 from triggers._runtime.credentials import as_async
 from triggers._runtime.log import get_logger
 from triggers.bus import TRIGGER_LIFE
-from triggers.servicebus.address import TEMPORARY_NAME, ServiceBusAddress
-from triggers.servicebus.links import quieten_sdk, tls_context
+from triggers.servicebus.sdk import reduce_sdk_logging, tls_context
+from triggers.servicebus.settings import TEMPORARY_NAME, TopicSettings
 
 log = get_logger("wakeq.bus")
 
@@ -26,27 +26,27 @@ _MATCH_ALL = "$Default"
 _NOT_FOUND, _CONFLICT = 404, 409
 
 
-class Entities:
+class ManagementClient:
     """A short-lived management client. It raises the SDK's errors."""
 
-    def __init__(self, address: ServiceBusAddress, patience: float) -> None:
-        quieten_sdk()
-        self._topic = address.topic
+    def __init__(self, settings: TopicSettings) -> None:
+        reduce_sdk_logging()
+        self._topic, timeout = settings.topic, settings.timing.request
         session = ClientSession(
             connector=TCPConnector(ssl=tls_context()), trust_env=True, auto_decompress=False
         )
         options: dict[str, Any] = {
             "retry_total": 0,
             "transport": AioHttpTransport(
-                session=session, connection_timeout=patience, read_timeout=patience
+                session=session, connection_timeout=timeout, read_timeout=timeout
             ),
             "logger": logging.getLogger("azure.servicebus.management"),
         }
         client = ServiceBusAdministrationClient
-        if address.connection_string:
-            self._client = client.from_connection_string(address.connection_string, **options)
+        if settings.connection_string:
+            self._client = client.from_connection_string(settings.connection_string, **options)
         else:
-            self._client = client(address.host, as_async(address.credential), **options)
+            self._client = client(settings.host, as_async(settings.credential), **options)
 
     async def __aenter__(self) -> Self:
         return self
@@ -93,29 +93,35 @@ class Entities:
         await self.ensure_topic()
         return await create()
 
-    async def remove(self, name: str) -> None:
+    async def delete_subscription(self, name: str) -> None:
         with _ignoring(_NOT_FOUND):
             await self._client.delete_subscription(self._topic, name)
 
-    async def remove_dead(self) -> None:
-        """Remove temporary subscriptions that hold triggers and that nobody reads.
+    async def delete_abandoned_subscriptions(self) -> None:
+        """Delete temporary subscriptions that hold triggers and that nobody reads.
 
-        Arriving triggers may keep those from deleting themselves. Were one alive after all, its
-        owner would make it again and check its queues.
+        Azure may count each arriving trigger as activity, and so never delete them itself. If an
+        owner is alive after all, it creates its subscription again and checks its queues.
         """
         listing = self._client.list_subscriptions_runtime_properties(self._topic)
-        accessed = [(each, at) async for each in listing if (at := each.accessed_at_utc)]
+        accessed = [
+            (subscription, accessed_at)
+            async for subscription in listing
+            if (accessed_at := subscription.accessed_at_utc)
+        ]
         # The latest access stands for "now", so that this machine's clock does not matter.
-        now = max((at for _, at in accessed), default=None)
-        for each, at in accessed:
-            unread = now and now - at > ABANDONED_AFTER and each.total_message_count
-            if unread and TEMPORARY_NAME.fullmatch(each.name):
-                log.info("Removing the subscription %s, whose process is gone", each.name)
-                await self.remove(each.name)
+        now = max((accessed_at for _, accessed_at in accessed), default=None)
+        for subscription, accessed_at in accessed:
+            unread = (
+                now and now - accessed_at > ABANDONED_AFTER and subscription.total_message_count
+            )
+            if unread and TEMPORARY_NAME.fullmatch(subscription.name):
+                log.info("Removing the subscription %s, whose process is gone", subscription.name)
+                await self.delete_subscription(subscription.name)
 
 
 def _filters(subjects: Collection[str] | None) -> dict[str, Any]:
-    """By rule name, which is too short and too plain to hold a subject."""
+    """Filters by rule name. A name is a hash, as a subject may be too long or hold a slash."""
     if subjects is None:
         return {_MATCH_ALL: TrueRuleFilter()}
     return {
