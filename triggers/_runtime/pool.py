@@ -32,11 +32,11 @@ class ThreadPool(ThreadPoolExecutor):
         if max_threads < 1:
             raise ValueError(f"max_threads must be at least 1, not {max_threads}")
         # A forked child has none of its parent's threads, and must not repeat its parent's work.
-        self._threads = PerProcess(functools.partial(_Threads, max_threads, linger, name))
+        self._per_process = PerProcess(functools.partial(_Threads, max_threads, linger, name))
 
     def execute(self, work: Callable[[], object]) -> None:
         """Run `work` on some thread. What it raises goes to `threading.excepthook`."""
-        self._threads.get().execute(work)
+        self._per_process.get().execute(work)
 
     def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         future: Future[R] = Future()
@@ -55,7 +55,7 @@ class ThreadPool(ThreadPoolExecutor):
         """Nothing to do: idle threads end by themselves."""
 
     def owns_current_thread(self) -> bool:
-        return getattr(_serving, "threads", None) is self._threads.get()
+        return getattr(_serving, "threads", None) is self._per_process.get()
 
 
 class _Threads:

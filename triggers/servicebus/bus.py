@@ -25,7 +25,7 @@ log = get_logger("wakeq.bus")
 
 _PROVISION_ATTEMPTS = 4
 # A deleted subscription is refused like a wrong key, so it is created again this many times.
-_REFUSALS_TO_RETRY = 2
+_MAX_REFUSALS = 2
 # A link that lasted this many seconds resets the reconnection backoff.
 _STABLE_AFTER = 1.0
 
@@ -192,19 +192,16 @@ class _Subscriber:
             failures += 1
             await asyncio.sleep(self._timing.reconnect.delay(failures))
 
-    def _recover_or_raise(self, failure: WakeqError) -> None:
+    def _recover_or_raise(self, error: WakeqError) -> None:
         """Decide whether to create the subscription again, only to reconnect, or to give up."""
         was_up = self._up_since is not None
-        self._refusals = (
-            self._refusals + 1 if isinstance(failure, LinkRefused) and not was_up else 0
-        )
-        may_be_deleted = (
-            isinstance(failure, EntityMissing) or 0 < self._refusals <= _REFUSALS_TO_RETRY
-        )
+        refused = isinstance(error, LinkRefused) and not was_up
+        self._refusals = self._refusals + 1 if refused else 0
+        may_be_deleted = isinstance(error, EntityMissing) or 0 < self._refusals <= _MAX_REFUSALS
         if may_be_deleted and self._settings.create:
             self._needs_creating = True
-        elif isinstance(failure, ConfigurationError) and not was_up:
-            raise failure
+        elif isinstance(error, ConfigurationError) and not was_up:
+            raise error
 
     async def _receive_until_failure(self) -> NoReturn:
         timeout = self._timing.request

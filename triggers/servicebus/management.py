@@ -103,19 +103,14 @@ class ManagementClient:
         Azure may count each arriving trigger as activity, and so never delete them itself. If an
         owner is alive after all, it creates its subscription again and checks its queues.
         """
-        listing = self._client.list_subscriptions_runtime_properties(self._topic)
-        accessed = [
-            (subscription, accessed_at)
-            async for subscription in listing
-            if (accessed_at := subscription.accessed_at_utc)
-        ]
+        listing: Any = self._client.list_subscriptions_runtime_properties(self._topic)
+        subscriptions = [found async for found in listing if found.accessed_at_utc]
         # The latest access stands for "now", so that this machine's clock does not matter.
-        now = max((accessed_at for _, accessed_at in accessed), default=None)
-        for subscription, accessed_at in accessed:
-            unread = (
-                now and now - accessed_at > ABANDONED_AFTER and subscription.total_message_count
-            )
-            if unread and TEMPORARY_NAME.fullmatch(subscription.name):
+        now = max((found.accessed_at_utc for found in subscriptions), default=0)
+        for subscription in subscriptions:
+            unread = now - subscription.accessed_at_utc > ABANDONED_AFTER
+            temporary = TEMPORARY_NAME.fullmatch(subscription.name)
+            if temporary and unread and subscription.total_message_count:
                 log.info("Removing the subscription %s, whose process is gone", subscription.name)
                 await self.delete_subscription(subscription.name)
 
