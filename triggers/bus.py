@@ -1,4 +1,4 @@
-"""The seam between wakeq and whatever carries its events."""
+"""The interface that every bus implements."""
 
 from collections.abc import Collection
 from typing import Protocol
@@ -9,7 +9,7 @@ TRIGGER_LIFE = 120.0
 
 
 class Receiver(Protocol):
-    """Hears what a subscription hears. Called on the event loop; never blocks or raises."""
+    """Gets a subscription's messages and link changes, on the loop. Must not block or raise."""
 
     def on_message(self, body: bytes) -> None: ...
 

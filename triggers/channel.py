@@ -11,10 +11,7 @@ from triggers._runtime.lifecycle import Lifecycle
 from triggers._runtime.log import get_logger
 from triggers.bus import Bus
 from triggers.errors import Unavailable, WakeqError
-from triggers.events import (
-    seal,
-    subject_of,
-)
+from triggers.events import encode_event, subject_of
 from triggers.observers import ObserverSet
 from triggers.router import TriggerRouter
 
@@ -24,20 +21,21 @@ RESEND = Backoff(0.1, 2)
 
 
 class Channel:
-    """Sends events in this process's name."""
+    """Encodes events, with a random id for their sender, and sends them."""
 
     def __init__(self, bus: Bus) -> None:
         self.bus = bus
         self.sender = os.urandom(8).hex()
 
     async def open(self) -> None:
+        """Connect ahead of the first send, so that it is quick."""
         try:
             await self.bus.open()
         except WakeqError as error:
             log.debug("The bus is not ready; the first send will try again: %s", error)
 
     async def send(self, event: BaseModel, attempts: int = 1) -> None:
-        body = seal(event, self.sender)
+        body = encode_event(event, self.sender)
         for attempt in range(1, attempts + 1):
             try:
                 return await self.bus.send(subject_of(event), body)

@@ -27,7 +27,7 @@ class CloudQueueWorkDetectedTriggerEvent(BaseModel):
     messages: int = Field(default=0, ge=0, lt=2**53)
     """The messages that hold those items; 0 if unknown."""
     cover: float = Field(default=0, ge=0, le=MAX_COVER)
-    """Keep looking for this many seconds: the sender may store more without ringing again."""
+    """For this many seconds, the sender may store more work without another trigger."""
     shards: int = Field(default=1, ge=1, le=MAX_SHARDS)
     stored_on: tuple[Annotated[int, Field(ge=0, lt=MAX_SHARDS)], ...] = ()
     """The shards that got the work; empty means any."""
@@ -36,7 +36,7 @@ class CloudQueueWorkDetectedTriggerEvent(BaseModel):
     due_until: float = Field(default=0, ge=0, le=_MAX_DUE, validate_default=True)
     """For delayed work: seconds until the last covered item is due."""
 
-    # Hints that contradict each other are mended: to refuse the trigger would strand its work.
+    # Fields that contradict each other are corrected. Refusing the trigger would strand its work.
 
     @field_validator("stored_on")
     @classmethod
@@ -72,11 +72,11 @@ class Envelope(BaseModel, frozen=True):
 
 def event_in(envelope: Envelope, event_type: type[E]) -> E:
     """Raises `ValueError` if the envelope's event is not a valid one of this type."""
-    # By way of JSON, so that strict models accept dates and decimals.
+    # A strict model accepts dates and decimals as text only when it reads JSON.
     return event_type.model_validate_json(to_json(envelope.event), by_name=True)
 
 
-def seal(event: BaseModel, sender: str) -> bytes:
+def encode_event(event: BaseModel, sender: str) -> bytes:
     if not isinstance(event, BaseModel):
         raise TypeError(f"an event must be a pydantic model, not {type(event).__name__}")
     name = type(event).__name__
@@ -90,11 +90,14 @@ def seal(event: BaseModel, sender: str) -> bytes:
     return body
 
 
-def unseal(body: bytes) -> Envelope:
+def decode_envelope(body: bytes) -> Envelope:
     """Raises `ValueError` for anything but an envelope."""
     if len(body) > MAX_EVENT_BYTES:
         raise ValueError(f"{len(body):,} bytes is past the limit of {MAX_EVENT_BYTES:,}")
     return Envelope.model_validate_json(body)
+
+
+unseal = decode_envelope  # The old name, until its last user has moved.
 
 
 def queue_subject(account: str, queue: str) -> str:
@@ -106,6 +109,7 @@ def type_subject(event_type: type[BaseModel]) -> str:
 
 
 def subject_of(event: BaseModel) -> str:
+    """What subscriptions filter by: a trigger's queue, or any other event's type."""
     if type(event) is CloudQueueWorkDetectedTriggerEvent:
         return queue_subject(event.storage_account, event.queue_name)
     return type_subject(type(event))

@@ -68,11 +68,11 @@ class Subscription:
 
 
 class ObserverCaller(Subscription):
-    """A subscription as its bus or queue sees it: the means to call the observer."""
+    """The side of a subscription that its bus or queue uses to call the observer."""
 
     @cached_property
     def blocking_on_next(self) -> Callable[[Any], object] | None:
-        """`on_next`, if any thread may simply call it."""
+        """`on_next` if it is a plain `def` with no fiber, which any thread may call; else None."""
         return None if self._fiber is not None or is_async(self._on_next) else self._on_next
 
     async def send_next(

@@ -17,9 +17,9 @@ from triggers.events import (
     CloudQueueWorkDetectedTriggerEvent,
     LinkDown,
     LinkUp,
+    decode_envelope,
     event_in,
     queue_subject,
-    unseal,
 )
 from triggers.observers import ObserverSet
 
@@ -160,7 +160,7 @@ class TriggerRouter:
 
     def on_message(self, body: bytes) -> None:
         try:
-            envelope = unseal(body)
+            envelope = decode_envelope(body)
         except ValueError as error:
             log.warning("Skipped a malformed event: %s", describe(error))
             return

@@ -27,7 +27,7 @@ _TOPIC = re.compile(r"[a-z0-9]([a-z0-9._-]{0,258}[a-z0-9])?")
 
 
 def setting(given: Any, variable: str) -> Any:
-    """The argument, or else the variable; text loses the quotes and space pasted around it."""
+    """The argument, or else the environment variable, without any quotes or spaces around it."""
     value = os.environ.get(variable) if given is None else given
     if isinstance(value, str):
         return value.strip("\ufeff \t\r\n'\"") or None
@@ -35,7 +35,7 @@ def setting(given: Any, variable: str) -> Any:
 
 
 def as_folder(value: object) -> Path | None:
-    """The folder that a setting names. A bare word might be a mistyped account, so it is none."""
+    """The folder that a setting names. A bare word counts only if that folder exists."""
     if isinstance(value, str):
         exists = "=" not in value and os.path.isdir(value)
         if not (exists or _ROOTED_PATH.match(value) or _RELATIVE_PATH.fullmatch(value)):

@@ -1,4 +1,4 @@
-"""Receivers and observers that record what they hear, and ways to wait for it."""
+"""Receivers and observers that record what they get, and ways to wait for it."""
 
 import asyncio
 import contextlib
@@ -21,14 +21,14 @@ def trigger(**fields):
     return CloudQueueWorkDetectedTriggerEvent(storage_account="acct", queue_name="jobs", **fields)
 
 
-async def until(condition, patience=30):
-    deadline = time.monotonic() + patience
+async def until(condition, timeout=30):
+    deadline = time.monotonic() + timeout
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         await asyncio.sleep(0.002)
 
 
-class Ear:
+class RecordingReceiver:
     """A bus's `Receiver`."""
 
     def __init__(self):
@@ -43,13 +43,13 @@ class Ear:
     def on_link_down(self, reason):
         self.downs.append(reason)
 
-    async def hears(self, body):
-        """Everything heard, once `body` has been."""
+    async def until_received(self, body):
+        """Everything received, once `body` has been."""
         await until(lambda: body in self.bodies)
         return self.bodies
 
 
-class Diary:
+class RecordingObserver:
     """An `Observer`."""
 
     def __init__(self):
@@ -87,9 +87,9 @@ async def connection(address):
 
 @contextlib.asynccontextmanager
 async def listening(address, subjects=None):
-    """An `Ear` whose link is up, on a connection of its own."""
-    ear = Ear()
-    async with connection(address) as bus, running(bus.subscribe(subjects, ear)) as task:
-        await until(lambda: ear.ups or task.done())
+    """A `RecordingReceiver` whose link is up, on a connection of its own."""
+    receiver = RecordingReceiver()
+    async with connection(address) as bus, running(bus.subscribe(subjects, receiver)) as task:
+        await until(lambda: receiver.ups or task.done())
         assert not task.done(), task.exception()
-        yield ear
+        yield receiver

@@ -9,8 +9,8 @@ import pytest
 
 from tests.triggers.recording import (
     Deployed,
-    Diary,
-    Ear,
+    RecordingObserver,
+    RecordingReceiver,
     Scaled,
     connection,
     listening,
@@ -48,7 +48,11 @@ async def test_every_subscriber_gets_every_message_once_and_in_order(address, se
     async with listening(address, ["a/q"]) as first, listening(address, ["a/q"]) as second:
         for body in bodies:
             await sender.send("a/q", body)
-        assert await first.hears(bodies[-1]) == await second.hears(bodies[-1]) == bodies
+        assert (
+            await first.until_received(bodies[-1])
+            == await second.until_received(bodies[-1])
+            == bodies
+        )
         assert (first.ups, first.downs) == (1, [])
 
 
@@ -61,56 +65,56 @@ async def test_a_subscriber_gets_only_its_subjects_and_none_means_all(address, s
     ):
         for subject in subjects:
             await sender.send(subject, subject.encode())
-        assert await picky.hears(b"a/last") == [b"a/q", b"event:It's", b"a/last"]
-        assert await greedy.hears(b"a/last") == [subject.encode() for subject in subjects]
+        assert await picky.until_received(b"a/last") == [b"a/q", b"event:It's", b"a/last"]
+        assert await greedy.until_received(b"a/last") == [subject.encode() for subject in subjects]
         assert deaf.bodies == []
 
 
 async def test_a_message_with_no_subscriber_is_accepted_and_not_kept(address, sender):
     await sender.send("a/q", b"early")
-    async with listening(address) as ear:
+    async with listening(address) as receiver:
         await sender.send("a/q", b"late")
-        assert await ear.hears(b"late") == [b"late"]
+        assert await receiver.until_received(b"late") == [b"late"]
 
 
 async def test_any_bytes_up_to_the_limit_arrive_unchanged(address, sender):
     bodies = [b"\0", b"\xff\0\0", random.Random(1).randbytes(MAX_EVENT_BYTES), b"end"]
     await sender.open()
-    async with listening(address) as ear:
+    async with listening(address) as receiver:
         for body in bodies:
             await sender.send("a/q", body)
-        assert await ear.hears(b"end") == bodies
+        assert await receiver.until_received(b"end") == bodies
 
 
 async def test_many_tasks_can_send_on_one_connection(address, sender):
     bodies = [b"%04d" % number * 500 for number in range(30)]
-    async with listening(address) as ear:
+    async with listening(address) as receiver:
         await asyncio.gather(*(sender.send("a/q", body) for body in bodies))
-        await until(lambda: len(ear.bodies) >= len(bodies))
-        assert sorted(ear.bodies) == bodies
+        await until(lambda: len(receiver.bodies) >= len(bodies))
+        assert sorted(receiver.bodies) == bodies
 
 
 async def test_a_message_outlives_its_senders_connection(address):
-    async with listening(address) as ear:
+    async with listening(address) as receiver:
         async with connection(address) as bus:
             await bus.send("a/q", b"parting")
-        assert await ear.hears(b"parting") == [b"parting"]
+        assert await receiver.until_received(b"parting") == [b"parting"]
 
 
-async def test_a_connection_hears_itself_until_its_subscription_is_cancelled(sender):
-    leaver, stayer = Ear(), Ear()
+async def test_a_connection_receives_its_own_messages_until_its_subscription_is_cancelled(sender):
+    leaver, stayer = RecordingReceiver(), RecordingReceiver()
     async with running(sender.subscribe(None, stayer)):
         async with running(sender.subscribe(None, leaver)):
             await until(lambda: leaver.ups and stayer.ups)
             await sender.send("a/q", b"both")
-            await leaver.hears(b"both")
+            await leaver.until_received(b"both")
         await sender.send("a/q", b"one")
-        assert await stayer.hears(b"one") == [b"both", b"one"]
+        assert await stayer.until_received(b"one") == [b"both", b"one"]
     assert (leaver.bodies, leaver.ups, leaver.downs) == ([b"both"], 1, [])
 
 
 async def test_observers_get_the_event_types_that_they_asked_for(address):
-    deploys, triggers = Diary(), Diary()
+    deploys, triggers = RecordingObserver(), RecordingObserver()
     async with AsyncEventBus(address) as observing, AsyncEventBus(address) as publishing:
         await observing.subscribe(deploys, Deployed)
         await observing.subscribe(triggers)

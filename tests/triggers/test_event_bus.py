@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.triggers.recording import Deployed, Diary, Scaled, trigger, until
+from tests.triggers.recording import Deployed, RecordingObserver, Scaled, trigger, until
 from triggers import AsyncEventBus, ConfigurationError, EventBus, MemoryBus
 from triggers.local import LocalBusAddress
 from triggers.settings import choose_bus
@@ -27,24 +27,24 @@ def no_settings(monkeypatch, tmp_path):
 
 
 def test_a_blocking_observer_may_publish(tmp_path):
-    heard = queue.SimpleQueue()
+    received = queue.SimpleQueue()
     with EventBus(tmp_path) as bus:
-        bus.subscribe(heard.put, Scaled)
+        bus.subscribe(received.put, Scaled)
         bus.subscribe(lambda event: bus.publish(Scaled(replicas=event.version)), Deployed)
         bus.publish(Deployed(version=4))
-        assert heard.get(timeout=30) == Scaled(replicas=4)
+        assert received.get(timeout=30) == Scaled(replicas=4)
 
 
 def test_observers_outlive_the_variable_that_held_their_bus():
-    address, heard = MemoryBus(), queue.SimpleQueue()
-    EventBus(address).subscribe(heard.put)
+    address, received = MemoryBus(), queue.SimpleQueue()
+    EventBus(address).subscribe(received.put)
     gc.collect()
     EventBus(address).publish(trigger())
-    assert heard.get(timeout=30) == trigger()
+    assert received.get(timeout=30) == trigger()
 
 
 async def test_a_new_observer_costs_the_others_no_event(tmp_path, caplog):
-    deploys, triggers = Diary(), Diary()
+    deploys, triggers = RecordingObserver(), RecordingObserver()
     async with AsyncEventBus(tmp_path) as bus:
         await bus.subscribe(deploys, Deployed)
         joining = asyncio.gather(bus.subscribe(print, Scaled), bus.subscribe(triggers))
@@ -59,18 +59,18 @@ async def test_a_new_observer_costs_the_others_no_event(tmp_path, caplog):
 
 async def test_observers_of_one_type_share_a_subscription(tmp_path):
     async with AsyncEventBus(tmp_path) as bus:
-        await asyncio.gather(*(bus.subscribe(Diary(), Deployed) for _ in range(5)))
+        await asyncio.gather(*(bus.subscribe(RecordingObserver(), Deployed) for _ in range(5)))
         assert len(list(tmp_path.glob("bus/*/*"))) == 1
 
 
 async def test_closing_completes_observers_once_and_refuses_further_use():
-    diary = Diary()
+    recorder = RecordingObserver()
     async with AsyncEventBus(MemoryBus()) as bus:
-        await bus.subscribe(diary)
+        await bus.subscribe(recorder)
         await bus.publish(trigger())
     await bus.close()
-    assert (diary.events, diary.completions) == ([trigger()], 1)
-    for call in (bus.publish(trigger()), bus.subscribe(diary)):
+    assert (recorder.events, recorder.completions) == ([trigger()], 1)
+    for call in (bus.publish(trigger()), bus.subscribe(recorder)):
         with pytest.raises(RuntimeError, match="closed"):
             await call
 
@@ -84,8 +84,8 @@ async def test_subscribing_raises_a_configuration_error_and_works_once_it_is_fix
         assert not (await bus.subscribe(print)).disposed
 
 
-async def test_observers_hear_of_a_bus_that_fails_for_good():
-    revoked, diary = asyncio.Event(), Diary()
+async def test_observers_are_told_of_a_bus_that_fails_for_good():
+    revoked, recorder = asyncio.Event(), RecordingObserver()
 
     class Revocable(MemoryBus):
         async def subscribe(self, subjects, receiver):
@@ -94,10 +94,10 @@ async def test_observers_hear_of_a_bus_that_fails_for_good():
             raise ConfigurationError("the key was revoked")
 
     async with AsyncEventBus(Revocable()) as bus:
-        await bus.subscribe(diary)
+        await bus.subscribe(recorder)
         revoked.set()
-        await until(lambda: diary.errors)
-    assert ([str(error) for error in diary.errors], diary.completions) == (
+        await until(lambda: recorder.errors)
+    assert ([str(error) for error in recorder.errors], recorder.completions) == (
         ["the key was revoked"],
         0,
     )
@@ -108,19 +108,19 @@ def test_a_bus_crosses_a_fork_and_unsubscribes_quietly_at_exit(tmp_path):
     code = """
 import os, queue, sys
 from triggers import CloudQueueWorkDetectedTriggerEvent as Trigger, EventBus
-bus, heard = EventBus(sys.argv[1]), queue.SimpleQueue()
-bus.subscribe(heard.put)
-def ring(name):
+bus, received = EventBus(sys.argv[1]), queue.SimpleQueue()
+bus.subscribe(received.put)
+def send_trigger(name):
     bus.publish(Trigger(storage_account="a", queue_name=name))
-ring("before")
-print(heard.get().queue_name, flush=True)
+send_trigger("before")
+print(received.get().queue_name, flush=True)
 if (pid := os.fork()) == 0:
-    ring("child")
+    send_trigger("child")
     sys.exit()
 os.waitpid(pid, 0)
-print(heard.get().queue_name)
-ring("after")
-print(heard.get().queue_name)
+print(received.get().queue_name)
+send_trigger("after")
+print(received.get().queue_name)
 """
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", code, tmp_path]
     root = Path(__file__).parents[2]

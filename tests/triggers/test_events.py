@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from tests.triggers.recording import Deployed, trigger
 from triggers import CloudQueueWorkDetectedTriggerEvent, LinkUp, MemoryBus
-from triggers.events import event_in, seal, subject_of, unseal
+from triggers.events import decode_envelope, encode_event, event_in, subject_of
 from triggers.observers import ObserverSet
 from triggers.router import TriggerRouter
 
@@ -29,7 +29,7 @@ def decode(body, *observed):
 
 
 def test_the_envelope_names_its_sender_and_type():
-    assert json.loads(seal(Deployed(version=3), "me")) == {
+    assert json.loads(encode_event(Deployed(version=3), "me")) == {
         "version": 1,
         "sender": "me",
         "type": "Deployed",
@@ -37,9 +37,9 @@ def test_the_envelope_names_its_sender_and_type():
     }
 
 
-def test_a_trigger_makes_the_trip_and_is_frozen():
+def test_a_trigger_survives_encoding_and_is_frozen():
     sent = trigger(payload_size=9, cover=2.5, shards=4, stored_on=(1, 3), due_in=1, due_until=4)
-    assert decode(seal(sent, "me")) == [sent]
+    assert decode(encode_event(sent, "me")) == [sent]
     with pytest.raises(ValidationError):
         sent.cover = 0
 
@@ -51,7 +51,7 @@ def test_a_strict_event_keeps_its_aliases_dates_decimals_and_big_numbers():
         serial: int
 
     sent = Paid(Amount=Decimal("0.10"), at=datetime(2024, 1, 2, tzinfo=UTC), serial=2**80)
-    assert event_in(unseal(seal(sent, "me")), Paid) == sent
+    assert event_in(decode_envelope(encode_event(sent, "me")), Paid) == sent
 
 
 def test_a_trigger_is_addressed_to_its_queue_and_any_other_event_to_its_type():
@@ -67,9 +67,9 @@ def test_only_small_models_can_be_sent():
         text: str
 
     with pytest.raises(TypeError, match="pydantic model"):
-        seal({"version": 1}, "me")
+        encode_event({"version": 1}, "me")
     with pytest.raises(ValueError, match="publish large data to a queue"):
-        seal(Big(text="x" * 70_000), "me")
+        encode_event(Big(text="x" * 70_000), "me")
 
 
 def test_fields_from_a_newer_sender_are_ignored():
@@ -137,7 +137,7 @@ def test_mutated_triggers_never_raise(caplog):
     caplog.set_level("ERROR", "wakeq.bus")
     chance, survivors = random.Random(1), []
     for _ in range(2000):
-        body = bytearray(seal(trigger(cover=1, shards=4, stored_on=(1, 2), due_in=3), "me"))
+        body = bytearray(encode_event(trigger(cover=1, shards=4, stored_on=(1, 2), due_in=3), "me"))
         position = chance.randrange(len(body))
         body[position : position + chance.randrange(3)] = chance.choice([b"9", b"-", b'"', b"\0"])
         survivors += decode(bytes(body))

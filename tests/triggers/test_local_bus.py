@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.triggers.recording import Ear, connection, listening, running, until
+from tests.triggers.recording import RecordingReceiver, connection, listening, running, until
 from triggers import ConfigurationError, local
 from triggers.bus import MAX_EVENT_BYTES
 from triggers.local import FrameCodec, LocalBusAddress
@@ -84,9 +84,9 @@ async def main():
     os.kill(os.getpid(), 9)
 asyncio.run(main())
 """
-    async with listening(address) as ear:
+    async with listening(address) as receiver:
         assert spawn(code).wait() != 0  # This loop is held, so nothing is even accepted yet.
-        assert await ear.hears(b"last words") == [b"last words"]
+        assert await receiver.until_received(b"last words") == [b"last words"]
 
 
 async def test_a_killed_subscriber_is_cleared_and_fails_no_send(address, folder, sender, spawn):
@@ -113,7 +113,7 @@ async def test_a_frozen_subscriber_holds_nobody_up_and_learns_of_its_gap(
             await sender.send("a/q", b"x" * MAX_EVENT_BYTES)
             flood += 1
         await sender.send("a/q", b"missed")
-        assert len(await healthy.hears(b"missed")) == flood + 2
+        assert len(await healthy.until_received(b"missed")) == flood + 2
     psutil.Process(child.pid).resume()
     assert child.stdout.readline() == "kept\n"
     assert "up\n" in child.stdout
@@ -142,37 +142,37 @@ os.waitpid(pid, 0)
 print(len(os.listdir(sys.argv[1] + '/bus/topic')), flush=True)
 os._exit(0)
 """
-    async with listening(address) as ear:
+    async with listening(address) as receiver:
         child = spawn(code)
-        await until(lambda: len(ear.bodies) == 61 and child.poll() is not None)
-    assert sorted(ear.bodies) == [b"before"] + [b"c" * 60_000] * 30 + [b"p" * 60_000] * 30
+        await until(lambda: len(receiver.bodies) == 61 and child.poll() is not None)
+    assert sorted(receiver.bodies) == [b"before"] + [b"c" * 60_000] * 30 + [b"p" * 60_000] * 30
     assert child.stdout.read() == "2\n"
 
 
 async def test_a_burst_larger_than_the_socket_buffers_arrives_whole(address, sender):
     bodies = [b"%04d" % number * (MAX_EVENT_BYTES // 4) for number in range(150)]
-    async with listening(address) as ear:
+    async with listening(address) as receiver:
         await asyncio.gather(*(sender.send("a/q", body) for body in bodies))
-        assert await ear.hears(bodies[-1]) == bodies
-        assert ear.ups == 1
+        assert await receiver.until_received(bodies[-1]) == bodies
+        assert receiver.ups == 1
 
 
 @pytest.mark.parametrize("turns", range(1, 6))
 async def test_a_cancelled_send_does_not_spoil_the_next(address, sender, turns):
-    async with listening(address) as ear:
+    async with listening(address) as receiver:
         async with running(sender.send("a/q", b"maybe")):
             for _ in range(turns):
                 await asyncio.sleep(0)
         await sender.send("a/q", b"surely")
-        assert await ear.hears(b"surely") in ([b"surely"], [b"maybe", b"surely"])
+        assert await receiver.until_received(b"surely") in ([b"surely"], [b"maybe", b"surely"])
 
 
 async def test_it_uses_no_thread_keeps_one_connection_and_leaves_nothing(address, folder, sender):
     threads = set(threading.enumerate())
-    async with listening(address) as ear:
+    async with listening(address) as receiver:
         for body in (b"1", b"2", b"3"):
             await sender.send("a/q", body)
-        await ear.hears(b"3")
+        await receiver.until_received(b"3")
         port = the_registration(folder)["port"]
         links = psutil.Process().net_connections("tcp")
         assert len([link for link in links if link.raddr and link.raddr.port == port]) == 1
@@ -182,29 +182,34 @@ async def test_it_uses_no_thread_keeps_one_connection_and_leaves_nothing(address
 
 
 async def test_topics_do_not_mix(address, sender, tmp_path):
-    async with listening(LocalBusAddress(tmp_path, "other")) as other, listening(address) as ear:
+    async with (
+        listening(LocalBusAddress(tmp_path, "other")) as other,
+        listening(address) as receiver,
+    ):
         await sender.send("a/q", b"ours")
-        await ear.hears(b"ours")
+        await receiver.until_received(b"ours")
         assert other.bodies == []
 
 
-async def test_a_deleted_folder_is_mended_with_a_link_up(address, sender, tmp_path, monkeypatch):
+async def test_a_deleted_folder_is_restored_with_a_link_up(address, sender, tmp_path, monkeypatch):
     monkeypatch.setattr(local, "CHECK_INTERVAL", 0.02)
-    async with listening(address) as ear:
+    async with listening(address) as receiver:
         shutil.rmtree(tmp_path)
-        await until(lambda: ear.ups == 2)
+        await until(lambda: receiver.ups == 2)
         await sender.send("a/q", b"found")
-        assert await ear.hears(b"found") == [b"found"]
+        assert await receiver.until_received(b"found") == [b"found"]
 
 
-async def test_a_connected_sender_prompts_the_mending(address, folder, sender, monkeypatch):
+async def test_a_connected_sender_prompts_the_subscriber_to_register_again(
+    address, folder, sender, monkeypatch
+):
     monkeypatch.setattr(local, "CHECK_INTERVAL", 3600)
-    async with listening(address) as ear:
+    async with listening(address) as receiver:
         await sender.send("a/q", b"first")
         shutil.rmtree(folder)
         await sender.send("a/q", b"missed")
-        await until(lambda: ear.ups == 2)
-        assert ear.downs == []
+        await until(lambda: receiver.ups == 2)
+        assert receiver.downs == []
 
 
 async def test_a_full_disk_is_a_link_down_until_there_is_room(folder, sender, monkeypatch):
@@ -212,14 +217,14 @@ async def test_a_full_disk_is_a_link_down_until_there_is_room(folder, sender, mo
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(local, "CHECK_INTERVAL", 0.02)
-    ear = Ear()
-    async with running(sender.subscribe(None, ear)):
+    receiver = RecordingReceiver()
+    async with running(sender.subscribe(None, receiver)):
         with monkeypatch.context() as full:
             full.setattr(Path, "replace", refuse)
-            await until(lambda: ear.downs)
-        await until(lambda: ear.ups)
+            await until(lambda: receiver.downs)
+        await until(lambda: receiver.ups)
         assert len(list(folder.iterdir())) == 1
-    assert "No space left" in ear.downs[0]
+    assert "No space left" in receiver.downs[0]
 
 
 async def test_a_new_subscriber_clears_dead_and_damaged_registrations(address, folder):
@@ -266,13 +271,13 @@ async def test_another_users_folder_is_refused(address, sender, monkeypatch):
         with pytest.raises(ConfigurationError, match="another user"):
             await sender.send("a/q", b"private")
         with pytest.raises(ConfigurationError, match="another user"):
-            await sender.subscribe(None, Ear())
+            await sender.subscribe(None, RecordingReceiver())
 
 
 async def test_a_file_in_place_of_the_folder_is_a_configuration_error(tmp_path, sender):
     (tmp_path / "bus").touch()
     with pytest.raises(ConfigurationError, match="Name a folder"):
-        await sender.subscribe(None, Ear())
+        await sender.subscribe(None, RecordingReceiver())
 
 
 @pytest.mark.parametrize(
@@ -281,7 +286,7 @@ async def test_a_file_in_place_of_the_folder_is_a_configuration_error(tmp_path, 
     ids=["forged", "http"],
 )
 async def test_a_sender_without_the_key_is_disconnected(address, folder, sender, data):
-    async with listening(address) as ear:
+    async with listening(address) as receiver:
         reader, writer = await asyncio.open_connection(
             "127.0.0.1", the_registration(folder)["port"]
         )
@@ -290,7 +295,7 @@ async def test_a_sender_without_the_key_is_disconnected(address, folder, sender,
             assert await reader.read() == b""
         writer.close()
         await sender.send("a/q", b"real")
-        assert await ear.hears(b"real") == [b"real"]
+        assert await receiver.until_received(b"real") == [b"real"]
 
 
 async def test_whoever_gets_a_dead_subscribers_port_can_read_nothing(folder, sender):

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from listener.fibers import LoopFiber, PoolFiber, StubFiber, ThreadFiber
-from tests.triggers.recording import Deployed, Diary, Scaled, running, trigger, until
+from tests.triggers.recording import Deployed, RecordingObserver, Scaled, running, trigger, until
 from triggers import MemoryBus, Throttled, Unavailable, channel, observers
 from triggers._runtime.backoff import Backoff
 from triggers.channel import Channel
@@ -25,16 +25,16 @@ async def play(observer, **options):
 
 
 async def test_functions_and_objects_blocking_or_async_all_observe():
-    plain, awaited, diary = [], [], Diary()
+    plain, awaited, recorder = [], [], RecordingObserver()
 
     async def note(event):
         await asyncio.sleep(0)
         awaited.append(event)
 
-    for observer in (plain.append, note, diary):
+    for observer in (plain.append, note, recorder):
         await play(observer)
-    assert plain == awaited == diary.events == EVENTS
-    assert diary.completions == 1
+    assert plain == awaited == recorder.events == EVENTS
+    assert recorder.completions == 1
 
 
 @pytest.mark.parametrize(
@@ -50,11 +50,11 @@ async def test_functions_and_objects_blocking_or_async_all_observe():
 @pytest.mark.parametrize("fiber", [None, LoopFiber])
 @pytest.mark.parametrize("style", ["def", "async def"])
 async def test_an_observer_that_raises_anything_is_told_and_goes_on(error, fiber, style):
-    class Failing(Diary):
+    class Failing(RecordingObserver):
         def on_next(self, event):
             raise error
 
-    class AsyncFailing(Diary):
+    class AsyncFailing(RecordingObserver):
         async def on_next(self, event):
             raise error
 
@@ -67,33 +67,33 @@ async def test_a_stuck_or_failing_observer_holds_up_no_other():
     class Hopeless:
         on_next = on_error = on_completed = staticmethod(lambda *args: 1 / 0)
 
-    observer_set, diary, gate = ObserverSet(), Diary(), threading.Event()
-    for observer in (lambda event: gate.wait(), Hopeless(), diary):
+    observer_set, recorder, gate = ObserverSet(), RecordingObserver(), threading.Event()
+    for observer in (lambda event: gate.wait(), Hopeless(), recorder):
         observer_set.subscribe(observer, Deployed)
     for event in EVENTS:
         observer_set.deliver(event)
-    await until(lambda: diary.events == EVENTS)
+    await until(lambda: recorder.events == EVENTS)
     gate.set()
     await observer_set.finish()
-    assert diary.completions == 1
+    assert recorder.completions == 1
 
 
-async def test_a_disposed_observer_hears_no_more():
-    observer_set, diary = ObserverSet(), Diary()
-    with observer_set.subscribe(diary, Deployed) as subscription:
+async def test_a_disposed_observer_gets_no_more_events():
+    observer_set, recorder = ObserverSet(), RecordingObserver()
+    with observer_set.subscribe(recorder, Deployed) as subscription:
         observer_set.deliver(EVENTS[0])
-        await until(lambda: diary.events)
+        await until(lambda: recorder.events)
     subscription.dispose()
     observer_set.deliver(EVENTS[1])
     await observer_set.finish()
-    assert (diary.events, diary.completions, observer_set.types()) == (EVENTS[:1], 0, [])
+    assert (recorder.events, recorder.completions, observer_set.types()) == (EVENTS[:1], 0, [])
 
 
 async def test_an_observer_far_behind_misses_events_with_one_warning(monkeypatch, caplog):
     monkeypatch.setattr(observers, "MAX_UNREAD_EVENTS", 2)
-    diary = Diary()
-    await play(diary)
-    assert diary.events == EVENTS[:2]
+    recorder = RecordingObserver()
+    await play(recorder)
+    assert recorder.events == EVENTS[:2]
     assert len(caplog.messages) == 1
 
 
@@ -106,7 +106,7 @@ async def test_an_observer_runs_on_the_fiber_of_its_choice():
 
 @pytest.mark.parametrize("kind", [PoolFiber, StubFiber])
 async def test_an_async_observer_on_a_fiber_that_cannot_await_is_told_so(kind):
-    class Async(Diary):
+    class Async(RecordingObserver):
         async def on_next(self, event): ...
 
     observer, fiber = Async(), kind()

@@ -1,4 +1,4 @@
-"""Time, threads and tasks, as all three packages use them."""
+"""Time, threads and tasks, as every package uses them."""
 
 import asyncio
 import math

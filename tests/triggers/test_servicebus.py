@@ -46,10 +46,10 @@ def leave_a_dead_subscription(rig):
 
 async def test_a_subscription_has_only_its_filters_from_link_up_until_it_is_removed(rig):
     subjects = ["acct/q", "event:<&'Ünï>"]
-    ear = await rig.listen(rig.bus(), subjects)
+    receiver = await rig.listen(rig.bus(), subjects)
     [filters] = rig.stats().filters.values()
     assert sorted(filters) == subjects
-    await ear.end()
+    await receiver.end()
     assert rig.stats().subscriptions == {}
 
 
@@ -75,11 +75,11 @@ async def test_only_the_sender_that_finds_no_topic_makes_a_management_call(rig):
 
 async def test_concurrent_sends_share_one_connection_and_each_arrives_once(rig):
     bus = rig.bus()
-    ear = await rig.listen(bus)
+    receiver = await rig.listen(bus)
     before = rig.stats().connections_made
     bodies = [b"%d" % n for n in range(200)] + [bytes(MAX_EVENT_BYTES)]
     await asyncio.gather(*(bus.send("a", body) for body in bodies))
-    assert sorted([await ear.next() for _ in bodies]) == sorted(bodies)
+    assert sorted([await receiver.next() for _ in bodies]) == sorted(bodies)
     assert rig.stats().connections_made - before == 1
 
 
@@ -97,13 +97,13 @@ async def test_triggers_are_short_lived_and_never_share_an_id(rig):
     assert first.time_to_live.total_seconds() == TRIGGER_LIFE
 
 
-async def test_a_stranger_s_empty_message_does_not_break_the_link(rig):
+async def test_another_senders_empty_message_does_not_break_the_link(rig):
     bus = rig.bus()
-    ear = await rig.listen(bus, None)
+    receiver = await rig.listen(bus, None)
     async with ServiceBusClient.from_connection_string(rig.standin.connection_string) as client:
         await client.get_topic_sender(rig.topic).send_messages(ServiceBusMessage(None))
     await bus.send("a", b"next")
-    assert "down" not in await ear.skip_to(b"next")
+    assert "down" not in await receiver.skip_to(b"next")
 
 
 @pytest.mark.parametrize("websockets", [False, True])
@@ -111,9 +111,9 @@ async def test_a_stranger_s_empty_message_does_not_break_the_link(rig):
 async def test_each_identity_works_over_each_transport(rig, credential, websockets):
     before = rig.stats().websockets
     bus = rig.bus(credential and rig.standin.host, credential=credential, websockets=websockets)
-    ear = await rig.listen(bus)
+    receiver = await rig.listen(bus)
     await bus.send("a", b"hello")
-    assert await ear.next() == b"hello"
+    assert await receiver.next() == b"hello"
     assert rig.stats().websockets - before == (2 if websockets else 0)
 
 
@@ -141,15 +141,15 @@ async def test_provisioning_with_no_name_makes_the_topic_alone(rig):
 async def test_a_named_subscription_that_takes_more_is_narrowed_by_its_listener(rig):
     await rig.address(subscription="wide").provision(None)
     bus = rig.bus(subscription="wide", create=False)
-    ear = await rig.listen(bus, ["a"])
+    receiver = await rig.listen(bus, ["a"])
     await bus.send("b", b"other")
     await bus.send("a", b"wanted")
-    assert await ear.next() == b"wanted"
+    assert await receiver.next() == b"wanted"
 
 
 async def test_create_false_says_that_listening_needs_a_named_subscription(rig):
     with pytest.raises(ConfigurationError, match="subscription="):
-        await rig.ear(rig.bus(create=False)).task
+        await rig.subscribe(rig.bus(create=False)).task
 
 
 async def test_create_false_names_the_missing_entity(rig):
@@ -158,7 +158,7 @@ async def test_create_false_names_the_missing_entity(rig):
         await bus.send("a", b"")
     await rig.address().provision(None)
     with pytest.raises(ConfigurationError, match="subscription 'mine'"):
-        await rig.ear(bus).task
+        await rig.subscribe(bus).task
 
 
 async def test_a_killed_listener_s_triggers_expire_and_its_subscription_deletes_itself(rig):
@@ -189,21 +189,21 @@ async def test_only_a_dead_subscription_that_triggers_keep_alive_is_cleared_out(
 
 
 async def test_proof_of_life_sends_nothing_and_keeps_the_link(rig):
-    ear = await rig.listen(rig.bus(timing={"quiet": 0.02}))
+    receiver = await rig.listen(rig.bus(timing={"quiet": 0.02}))
     before = rig.stats()
     await rig.until(lambda stats: stats.peeks >= before.peeks + 5)
     after = rig.stats()
     assert (after.sends, after.connections_made) == (before.sends, before.connections_made)
-    assert ear.reasons == []
+    assert receiver.reasons == []
 
 
 async def test_no_trigger_is_lost_among_proofs_of_life(rig):
     bus = rig.bus(timing={"quiet": 0.002})
-    ear = await rig.listen(bus)
+    receiver = await rig.listen(bus)
     for n in range(100):
         await bus.send("a", b"%d" % n)
         await asyncio.sleep(n % 7 / 1000)
-    assert await ear.skip_to(b"99") == [b"%d" % n for n in range(99)]
+    assert await receiver.skip_to(b"99") == [b"%d" % n for n in range(99)]
 
 
 async def test_open_links_run_no_keep_alive_task_and_no_thread(rig):
@@ -220,9 +220,9 @@ async def test_open_links_run_no_keep_alive_task_and_no_thread(rig):
 async def test_the_sdk_logs_nothing_with_the_root_logger_at_info(rig, caplog):
     caplog.set_level(logging.INFO)
     bus = rig.bus()
-    ear = await rig.listen(bus)
+    receiver = await rig.listen(bus)
     await bus.send("a", b"")
-    await ear.next()
-    await ear.end()
+    await receiver.next()
+    await receiver.end()
     await bus.close()
     assert caplog.messages == []

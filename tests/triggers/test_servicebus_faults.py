@@ -48,63 +48,63 @@ def sockets_to(standin):
     return [each for each in connections if each.raddr and each.raddr.port == standin.port]
 
 
-async def assert_recovers(bus, ear):
-    assert await ear.next() == "down"
-    await ear.skip_to("up")
+async def assert_recovers(bus, receiver):
+    assert await receiver.next() == "down"
+    await receiver.skip_to("up")
     await bus.send("a", b"after")
-    await ear.skip_to(b"after")
+    await receiver.skip_to(b"after")
 
 
 @pytest.mark.parametrize("how", ["idle", "silent", "close", "reset", "stall"])
 async def test_a_link_that_the_service_ends_is_reported_and_reopened(rig, how):
     bus = rig.bus(timing={"quiet": 0.05, "reused_link": 0.3})
-    ear = await rig.listen(bus)
+    receiver = await rig.listen(bus)
     await bus.open()
     rig.standin.drop_links(how)
     await bus.send("a", b"on a link that was ended")
-    assert await ear.next() == "down"
-    assert "up" in await ear.skip_to(b"on a link that was ended")
+    assert await receiver.next() == "down"
+    assert "up" in await receiver.skip_to(b"on a link that was ended")
 
 
 async def test_a_frozen_broker_is_noticed(rig):
     bus = rig.bus(timing=WATCHFUL)
-    ear = await rig.listen(bus)
+    receiver = await rig.listen(bus)
     rig.standin.freeze()
-    assert await ear.next() == "down"
-    assert "did not answer" in ear.reasons[0]
+    assert await receiver.next() == "down"
+    assert "did not answer" in receiver.reasons[0]
     rig.standin.thaw()
-    await ear.skip_to("up")
+    await receiver.skip_to("up")
     await bus.send("a", b"after")
-    await ear.skip_to(b"after")
+    await receiver.skip_to(b"after")
 
 
 async def test_a_restarted_broker_keeps_its_entities_and_is_found_again(rig):
     bus = rig.bus()
-    ear = await rig.listen(bus)
+    receiver = await rig.listen(bus)
     await bus.open()
     before = rig.stats().filters
     rig.standin.kill()
     with pytest.raises(Unavailable):
         await bus.send("a", b"")
     rig.standin.start()
-    await assert_recovers(bus, ear)
+    await assert_recovers(bus, receiver)
     assert rig.stats().filters == before
 
 
 async def test_a_broker_that_is_down_at_the_start_is_reported_and_waited_for(rig):
     rig.standin.kill()
-    ear = rig.ear(rig.bus())
-    assert await ear.next() == "down"
+    receiver = rig.subscribe(rig.bus())
+    assert await receiver.next() == "down"
     rig.standin.start()
-    assert set(await ear.skip_to("up")) <= {"down"}
+    assert set(await receiver.skip_to("up")) <= {"down"}
 
 
 @pytest.mark.parametrize("quietly", [False, True])
 async def test_a_subscription_deleted_under_its_receiver_is_made_again(rig, quietly):
     bus = rig.bus(timing={"quiet": 0.05})
-    ear = await rig.listen(bus)
+    receiver = await rig.listen(bus)
     rig.standin.delete_subscription(quietly=quietly)
-    await assert_recovers(bus, ear)
+    await assert_recovers(bus, receiver)
     assert list(rig.stats().filters.values()) == [["a"]]
 
 
@@ -113,9 +113,9 @@ async def test_a_deleted_topic_is_made_again_by_a_sender_or_a_listener(rig):
     await bus.open()
     rig.standin.delete_topic()
     await bus.send("a", b"")
-    ear = await rig.listen(bus)
+    receiver = await rig.listen(bus)
     rig.standin.delete_topic()
-    await assert_recovers(bus, ear)
+    await assert_recovers(bus, receiver)
 
 
 async def test_a_busy_service_raises_throttled_and_keeps_its_connection(rig):
@@ -136,7 +136,7 @@ async def test_busy_management_delays_set_up_and_no_more(rig):
         await rig.bus().send("a", b"")
     await rig.address().provision(None)
     rig.standin.throttle(2, management=True)
-    assert await rig.ear(rig.bus()).skip_to("up") == ["down", "down"]
+    assert await rig.subscribe(rig.bus()).skip_to("up") == ["down", "down"]
 
 
 async def test_create_false_works_with_no_right_to_manage_and_never_tries(rig):
@@ -144,10 +144,10 @@ async def test_create_false_works_with_no_right_to_manage_and_never_tries(rig):
     rig.standin.deny_management(True)
     before = rig.stats().management_calls
     bus = rig.bus(create=False, subscription="mine")
-    ear = await rig.listen(bus)
+    receiver = await rig.listen(bus)
     rig.standin.drop_links()
-    await assert_recovers(bus, ear)
-    await ear.end()
+    await assert_recovers(bus, receiver)
+    await receiver.end()
     assert rig.stats().management_calls == before
 
 
@@ -164,7 +164,7 @@ async def test_create_false_works_with_no_right_to_manage_and_never_tries(rig):
 async def test_a_permanent_fault_names_its_fix_and_not_the_key(rig, fault, create, fix):
     getattr(rig.standin, fault)(True)
     bus = rig.bus(create=create, subscription="mine")
-    for attempt in (bus.send("a", b""), rig.ear(bus).task):
+    for attempt in (bus.send("a", b""), rig.subscribe(bus).task):
         with pytest.raises(ConfigurationError, match=fix) as raised:
             await asyncio.wait_for(attempt, TIMEOUT)
         assert KEY[:20] not in "".join(traceback.format_exception(raised.value))
@@ -179,26 +179,26 @@ async def test_a_token_without_a_role_names_the_role(rig):
 
 
 async def test_a_key_that_is_revoked_ends_the_subscription_at_its_next_reconnect(rig):
-    ear = await rig.listen(rig.bus())
+    receiver = await rig.listen(rig.bus())
     rig.standin.reject_key(True)
     rig.standin.drop_links()
     with pytest.raises(ConfigurationError, match="key in WAKEQ_BUS"):
-        await asyncio.wait_for(ear.task, TIMEOUT)
+        await asyncio.wait_for(receiver.task, TIMEOUT)
 
 
 async def test_a_credential_that_fails_is_fatal_only_if_it_never_worked(rig):
     credential = FailingCredential()
     bus = rig.bus(rig.standin.host, credential=credential)
-    for attempt in (bus.send("a", b""), rig.ear(bus).task):
+    for attempt in (bus.send("a", b""), rig.subscribe(bus).task):
         with pytest.raises(ConfigurationError, match="no token today"):
             await asyncio.wait_for(attempt, TIMEOUT)
     credential.failing = False
-    ear = await rig.listen(bus)
+    receiver = await rig.listen(bus)
     credential.failing = True
     rig.standin.drop_links()
-    assert [await ear.next() for _ in range(5)] == ["down"] * 5
+    assert [await receiver.next() for _ in range(5)] == ["down"] * 5
     credential.failing = False
-    await ear.skip_to("up")
+    await receiver.skip_to("up")
 
 
 @BOTH_TRANSPORTS
@@ -224,14 +224,14 @@ async def test_cancelling_ends_a_subscription_at_any_stage_of_a_freeze(
     bus = rig.bus(websockets=websockets, timing=never)
     receiving = await rig.listen(bus)
     rig.standin.freeze()
-    creating = rig.ear(bus)
-    attaching = rig.ear(
+    creating = rig.subscribe(bus)
+    attaching = rig.subscribe(
         rig.bus(websockets=websockets, timing=never, create=False, subscription="mine")
     )
     await rig.until(lambda _: len(sockets_to(rig.standin)) >= 3)
-    ears = [receiving, creating, attaching]
-    await asyncio.gather(*(ear.end() for ear in ears))
-    assert all(ear.task.cancelled() for ear in ears)
+    receivers = [receiving, creating, attaching]
+    await asyncio.gather(*(receiver.end() for receiver in receivers))
+    assert all(receiver.task.cancelled() for receiver in receivers)
     await rig.until(lambda _: not sockets_to(rig.standin) and asyncio.all_tasks() == tasks)
 
 
@@ -239,14 +239,14 @@ async def test_cancelling_in_a_stream_of_deliveries_always_ends_the_subscription
     await rig.address(subscription="mine").provision(None)
     bus = rig.bus(create=False, subscription="mine")
     for turns in range(40):
-        ear = await rig.listen(bus)
+        receiver = await rig.listen(bus)
         sending = asyncio.gather(*(bus.send("a", b"") for _ in range(5)))
-        await ear.next()
+        await receiver.next()
         for _ in range(turns):
             await asyncio.sleep(0)
-        await ear.end()
+        await receiver.end()
         await sending
-        assert ear.task.cancelled()
+        assert receiver.task.cancelled()
 
 
 async def test_closing_during_a_send_leaves_no_link(rig):
@@ -278,14 +278,14 @@ async def test_a_call_that_swallows_cancellations_is_ended_all_the_same():
 async def test_reconnecting_leaks_no_socket_or_task(rig, websockets, cycles, no_collector):
     tasks, files = asyncio.all_tasks(), psutil.Process().num_fds()
     bus = rig.bus(websockets=websockets, timing={"reconnect": Backoff(0, 0)})
-    ear = await rig.listen(bus)
+    receiver = await rig.listen(bus)
     for cycle in range(cycles):
         rig.standin.drop_links(["idle", "silent", "close", "reset"][cycle % 4])
-        assert await ear.skip_to("up") == ["down"]
+        assert await receiver.skip_to("up") == ["down"]
         if cycle % 9 == 0:
             await bus.send("a", b"")
-            await ear.next()
-    await ear.end()
+            await receiver.next()
+    await receiver.end()
     await bus.close()
     await rig.until(lambda stats: stats.connections == 0 and asyncio.all_tasks() == tasks)
     await rig.until(lambda _: psutil.Process().num_fds() <= files)

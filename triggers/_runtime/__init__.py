@@ -1,1 +1,1 @@
-"""Time, threads and tasks, as all three packages use them. Not public."""
+"""Time, threads and tasks, as every package uses them. Not public."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from triggers._runtime.forks import in_each_child
 
 rng = random.Random()
-"""The one source of chance, apart from the user's, so that a simulation can seed it."""
+"""wakeq's own random numbers. A simulation can seed them, and a user's seed does not."""
 in_each_child(rng.seed)
 
 

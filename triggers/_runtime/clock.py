@@ -1,4 +1,4 @@
-"""Durations, and the two clocks, both of which an event loop on virtual time can replace."""
+"""Durations and clocks. Both clocks come from the event loop, so tests can use virtual time."""
 
 import asyncio
 import math

@@ -10,7 +10,7 @@ from triggers.errors import ConfigurationError
 
 
 class _ThreadedCredential:
-    """A blocking credential, asked off the event loop. It stays its owner's to close."""
+    """Calls a blocking credential on a thread. Closing the credential is left to its owner."""
 
     def __init__(self, credential: Any) -> None:
         self._credential = credential

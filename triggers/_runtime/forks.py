@@ -12,7 +12,7 @@ from typing import Generic, NoReturn, TypeVar
 T = TypeVar("T")
 
 depth = 0
-"""How many forks lie between the first process and this one. Quicker to read than the pid."""
+"""How many forks led to this process. It is quicker to read than the pid, but misses C forks."""
 
 
 def in_each_child(callback: Callable[[], object]) -> None:

@@ -50,7 +50,7 @@ class Broker:
     def drop_links(self, how):
         for peer in list(self.peers):
             if how == "reset":
-                peer.hang_up()
+                peer.disconnect()
             elif how == "stall":
                 peer.forget_links()
             elif how == "close":
@@ -62,9 +62,9 @@ class Broker:
 class Peer:
     """One client's connection."""
 
-    def __init__(self, broker, write, hang_up):
+    def __init__(self, broker, write, disconnect):
         self.broker, self.namespace = broker, broker.namespace
-        self._write, self.hang_up = write, hang_up
+        self._write, self.disconnect = write, disconnect
         self._entities = {}  # link -> (topic,) or (topic, subscription)
         self._reply_links = {}
         self._events = Collector()

@@ -76,7 +76,7 @@ class StandIn:
             self._answer()
 
     def kill(self):
-        """End the process with no goodbye to its clients. What it stored survives, as in Azure."""
+        """End the process without telling its clients. What it stored survives, as in Azure."""
         with self._lock:
             if self._process:
                 self._process.communicate('["die"]\n')

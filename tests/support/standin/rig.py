@@ -11,34 +11,34 @@ TIMEOUT = 20
 QUICK = {"reconnect": Backoff(0.01, 0.05)}
 
 
-class Ear:
-    """A subscription, and what it hears: "up", "down" and bodies."""
+class QueuedReceiver:
+    """A subscription, and what it gets: "up", "down" and bodies."""
 
     def __init__(self, bus, subjects):
-        self._heard = asyncio.Queue()
+        self._received = asyncio.Queue()
         self.reasons = []
         self.task = asyncio.create_task(bus.subscribe(subjects, self))
 
     def on_message(self, body):
-        self._heard.put_nowait(body)
+        self._received.put_nowait(body)
 
     def on_link_up(self):
-        self._heard.put_nowait("up")
+        self._received.put_nowait("up")
 
     def on_link_down(self, reason):
         self.reasons.append(reason)
-        self._heard.put_nowait("down")
+        self._received.put_nowait("down")
 
     async def next(self):
         async with asyncio.timeout(TIMEOUT):
-            return await self._heard.get()
+            return await self._received.get()
 
     async def skip_to(self, wanted):
         """Returns what came first."""
         skipped = []
         async with asyncio.timeout(TIMEOUT):
-            while (heard := await self._heard.get()) != wanted:
-                skipped.append(heard)
+            while (received := await self._received.get()) != wanted:
+                skipped.append(received)
         return skipped
 
     async def end(self):
@@ -50,13 +50,13 @@ class Rig:
     def __init__(self, standin):
         self.standin = standin
         self.topic = f"t{uuid.uuid4().hex[:16]}"
-        self._buses, self._ears = [], []
+        self._buses, self._receivers = [], []
 
     async def __aenter__(self):
         return self
 
     async def __aexit__(self, *exc_info):
-        await asyncio.gather(*(ear.end() for ear in self._ears))
+        await asyncio.gather(*(receiver.end() for receiver in self._receivers))
         await asyncio.gather(*(bus.close() for bus in self._buses))
 
     def address(self, endpoint=None, *, timing=(), **options):
@@ -68,14 +68,14 @@ class Rig:
         self._buses.append(self.address(endpoint, **options).connect())
         return self._buses[-1]
 
-    def ear(self, bus, subjects=("a",)):
-        self._ears.append(Ear(bus, subjects))
-        return self._ears[-1]
+    def subscribe(self, bus, subjects=("a",)):
+        self._receivers.append(QueuedReceiver(bus, subjects))
+        return self._receivers[-1]
 
     async def listen(self, bus, subjects=("a",)):
-        ear = self.ear(bus, subjects)
-        await ear.skip_to("up")
-        return ear
+        receiver = self.subscribe(bus, subjects)
+        await receiver.skip_to("up")
+        return receiver
 
     def stats(self):
         return self.standin.stats(self.topic)

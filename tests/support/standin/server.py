@@ -22,7 +22,7 @@ from tests.support.standin.namespace import Namespace
 TLS_HANDSHAKE = b"\x16"
 
 
-class Doorway(asyncio.Protocol):
+class ClientConnection(asyncio.Protocol):
     """Serves AMQP, or hands the connection to the HTTP server."""
 
     def __init__(self, broker, http):
@@ -83,7 +83,7 @@ class Server:
             with suppress(OSError):
                 tls = self._tls if client.recv(1, socket.MSG_PEEK) == TLS_HANDSHAKE else None
                 await self._loop.connect_accepted_socket(
-                    lambda: Doorway(self.broker, self._http), client, ssl=tls
+                    lambda: ClientConnection(self.broker, self._http), client, ssl=tls
                 )
 
         self._loop.remove_reader(client)
