@@ -101,7 +101,7 @@ async def test_a_message_outlives_its_senders_connection(address):
         assert await receiver.until_received(b"parting") == [b"parting"]
 
 
-async def test_a_connection_receives_its_own_messages_until_its_subscription_is_cancelled(sender):
+async def test_a_connection_gets_its_own_messages_until_it_unsubscribes(sender):
     leaver, stayer = RecordingReceiver(), RecordingReceiver()
     async with running(sender.subscribe(None, stayer)):
         async with running(sender.subscribe(None, leaver)):

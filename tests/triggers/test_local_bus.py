@@ -200,9 +200,7 @@ async def test_a_deleted_folder_is_restored_with_a_link_up(address, sender, tmp_
         assert await receiver.until_received(b"found") == [b"found"]
 
 
-async def test_a_connected_sender_prompts_the_subscriber_to_register_again(
-    address, folder, sender, monkeypatch
-):
+async def test_a_connected_sender_prompts_a_new_registration(address, folder, sender, monkeypatch):
     monkeypatch.setattr(local, "CHECK_INTERVAL", 3600)
     async with listening(address) as receiver:
         await sender.send("a/q", b"first")
