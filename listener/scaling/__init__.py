@@ -1,8 +1,11 @@
 """Scales worker processes from zero, on the same triggers as a listener.
 
-A `scout` watches each queue and keeps its `ledger`. The `policy` turns that into a wish, the
-`governor` holds it to the limits, and the `agent` has the `fleet` pass it on to one of the
-`targets`.
+1. A `monitor` watches each queue, and keeps an `estimate` of its backlog.
+2. The `policy` says how many instances that backlog needs.
+3. The `limiter` applies the minimum, the maximum and the cooldown.
+4. The `driver` asks one of the `targets` for that number, and tries again if it fails.
+
+`agent` runs these steps in a loop.
 """
 
 from listener.scaling.agent import Agent

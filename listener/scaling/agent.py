@@ -1,23 +1,25 @@
 """The scaling agent: sleeps on an app's triggers, and scales a target to fit its queues."""
 
-import asyncio
 import operator
 from collections import Counter
+from contextvars import copy_context
 from dataclasses import replace
 
 from listener.app import Listener
-from listener.scaling.fleet import Fleet
-from listener.scaling.governor import Limits
+from listener.description import Description
+from listener.scaling.driver import TargetDriver
+from listener.scaling.limiter import Limits
+from listener.scaling.monitor import BacklogMonitor
 from listener.scaling.policy import Backlog, DrainPolicy, Policy
-from listener.scaling.scout import Scout
 from listener.scaling.targets import Target
 from pubsub.connection import Connection
 from pubsub.settings import Settings
 from triggers._runtime.clock import Duration, monotonic
-from triggers._runtime.lifecycle import run_until_signalled
+from triggers._runtime.lifecycle import Lifecycle, run_until_signalled
 from triggers._runtime.log import get_logger
-from triggers._runtime.loop_thread import call_on, running_loop
+from triggers._runtime.loop_thread import running_loop
 from triggers._runtime.tasks import Signal, Tasks, all_of
+from triggers._runtime.user_code import UserCode
 from triggers.audience import ObserverSet
 from triggers.errors import ConfigurationError
 from triggers.router import TriggerRouter
@@ -47,24 +49,26 @@ class Agent:
         subscription: str | None = None,
     ) -> None:
         if not hasattr(target, "scale"):
-            raise TypeError(f"{target!r} is no target; to use a function, pass Callback(function)")
+            raise TypeError(
+                f"{target!r} is not a target; to use a function, pass Callback(function)"
+            )
         if isinstance(policy, type) or not (policy is None or callable(policy)):
             raise TypeError(f"policy must be a function from a Backlog to a number: {policy!r}")
         self._app, self._subscription = app, subscription
         limits = Limits.checked(minimum, maximum, cooldown, max_hold)
         self._limits = replace(limits, retires=getattr(target, "retires", False))
-        self._fleet = Fleet(target, self._limits)
+        self._user_code = UserCode("wakeq-agent")
+        self._driver = TargetDriver(target, self._limits, self._user_code)
         self._policy = policy or DrainPolicy()
         self._failing_queues: set[str] = set()
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._stopping = asyncio.Event()
-        self._failure: BaseException | None = None
-        self._news = Signal()
+        self._lifecycle = Lifecycle()
+        self._has_served = False
+        self._changed = Signal()
 
     @property
     def instances(self) -> int:
         """How many the target was last asked for."""
-        return self._fleet.instances
+        return self._driver.instances
 
     def run(self) -> None:
         """Serve until `stop`, SIGINT or SIGTERM. A second signal exits at once."""
@@ -74,33 +78,26 @@ class Agent:
 
     def stop(self) -> None:
         """Begin to shut down, from any thread."""
-        if self._loop:
-            call_on(self._loop, self._stopping.set)
-        else:
-            self._stopping.set()
+        self._lifecycle.stop()
 
     async def serve(self) -> None:
         """Serve until `stop` or cancellation. Raises `ConfigurationError` if it never can."""
-        if self._loop:
+        if self._has_served:
             raise RuntimeError("an agent serves once: make another")
-        self._loop = asyncio.get_running_loop()
-        steering = Tasks(self._fail)
-        steering.spawn(self._watch())
+        self._has_served = True
+        self._user_code.context = copy_context()
+        tasks = Tasks(self._lifecycle.fail)
+        tasks.spawn(self._watch())
         try:
-            await self._stopping.wait()
+            await self._lifecycle.wait()
         finally:
-            await steering.cancel()
-            await self._fleet.target.close()
-        if self._failure:
-            raise self._failure
+            await tasks.cancel()
+            await self._driver.close()
+        self._lifecycle.raise_failure()
 
-    def _fail(self, error: BaseException) -> None:
-        self._failure = self._failure or error
-        self._stopping.set()
-
-    def _settings(self) -> Settings:
-        """The app's, with a subscription of the agent's own: a shared one would steal triggers."""
-        settings = self._app.describe().read_settings()
+    def _settings(self, description: Description) -> Settings:
+        """The app's settings, but not its subscription, which gives a trigger to one reader."""
+        settings = description.read_settings()
         if not isinstance(bus := settings.bus, ServiceBusAddress):
             return settings
         own, theirs = self._subscription, bus.subscription
@@ -109,7 +106,7 @@ class Agent:
                 "The agent needs a subscription that no worker uses: create one, and name it with "
                 "--subscription (or subscription=)"
             )
-        unpolled = [each.queue.name for each in self._app.queues if not each.handling.poll]
+        unpolled = [each.queue.name for each in description.queues if not each.options.poll]
         if theirs and unpolled and self._limits.maximum > 1:
             log.warning(
                 "Workers that share the subscription %r take each other's triggers: "
@@ -120,65 +117,70 @@ class Agent:
         return replace(settings, bus=replace(bus, subscription=own))
 
     async def _watch(self) -> None:
-        if not self._app.queues:
+        description = self._app.describe()
+        if not description.queues:
             raise ConfigurationError("The app has no queue to watch: add one with @app.on(queue)")
-        connection = Connection(self._settings(), Counter())
-        router = TriggerRouter(connection.bus, ObserverSet(), self._fail)
-        scouts = [
-            Scout(listener, connection, self._fleet, self._news.notify, self._fail)
-            for listener in self._app.queues
+        connection = Connection(self._settings(description), Counter())
+        router = TriggerRouter(connection.bus, ObserverSet(), self._lifecycle.fail)
+        monitors = [
+            BacklogMonitor(
+                queue, connection, self._driver, self._changed.notify, self._lifecycle.fail
+            )
+            for queue in description.queues
         ]
         try:
-            await self._fleet.adopt()
-            for scout in scouts:
-                scout.open()
-                router.route(connection.settings.storage.account, scout.name, scout.hear)
+            await self._driver.adopt()
+            for monitor in monitors:
+                monitor.start()
+                router.route(connection.settings.storage.account, monitor.name, monitor.on_event)
             router.start()
-            await self._steer(scouts)
+            await self._keep_scaling(monitors)
         finally:
-            await all_of([router.close(), *(scout.close() for scout in scouts)])
+            await all_of([router.close(), *(monitor.close() for monitor in monitors)])
             await connection.close()
 
-    async def _steer(self, scouts: list[Scout]) -> None:
-        fleet = self._fleet
+    async def _keep_scaling(self, monitors: list[BacklogMonitor]) -> None:
+        driver = self._driver
         while True:
-            wanted = self._decide(scouts)
-            if wanted < fleet.instances:
-                # Workers may have taken work that no trigger told of.
-                measured = all(await all_of([scout.survey() for scout in scouts]))
-                wanted = max(self._decide(scouts), 0 if measured else fleet.instances)
-            if wanted != fleet.instances or fleet.in_doubt:
-                await fleet.scale(wanted)
-                for scout in scouts:
-                    scout.stir()
+            wanted = self._decide(monitors)
+            if wanted < driver.instances:
+                # Measure before scaling in: workers may be running work that had no trigger.
+                measured = all(await all_of([monitor.sample() for monitor in monitors]))
+                wanted = max(self._decide(monitors), 0 if measured else driver.instances)
+            if wanted != driver.instances or driver.unconfirmed:
+                await driver.scale(wanted)
+                for monitor in monitors:
+                    monitor.notify()
             else:
-                await self._news.wait(_TICK if fleet.above_reserve else None)
+                await self._changed.wait(_TICK if driver.above_minimum else None)
 
-    def _decide(self, scouts: list[Scout]) -> int:
+    def _decide(self, monitors: list[BacklogMonitor]) -> int:
         now = monotonic()
-        wish = max(self._wish(scout, now) for scout in scouts)
-        busy = any(scout.ledger.busy(now) for scout in scouts)
-        return self._fleet.governor.decide(wish, busy, now)
+        needed = max(self._needed(monitor, now) for monitor in monitors)
+        busy = any(monitor.estimate.busy(now) for monitor in monitors)
+        return self._driver.limiter.decide(needed, busy, now)
 
-    def _wish(self, scout: Scout, now: float) -> int:
-        fleet, ledger = self._fleet, scout.ledger
+    def _needed(self, monitor: BacklogMonitor, now: float) -> int:
+        driver, estimate = self._driver, monitor.estimate
         try:
             backlog = Backlog(
-                scout.name,
-                ledger.items,
-                ledger.ready,
-                ledger.age(now),
-                ledger.rate,
-                scout.slots,
-                fleet.instances,
-                now - fleet.governor.grew_at,
-                fleet.target.cpu(),
+                monitor.name,
+                estimate.items,
+                estimate.ready,
+                estimate.age(now),
+                estimate.rate,
+                monitor.slots,
+                driver.instances,
+                now - driver.limiter.grew_at,
+                driver.cpu(),
             )
-            wish = operator.index(self._policy(backlog))
+            needed = operator.index(self._user_code.call_now(self._policy, backlog))
         except Exception:
-            if scout.name not in self._failing_queues:
-                self._failing_queues.add(scout.name)
-                log.exception("The policy failed for queue %r, and will be asked again", scout.name)
-            return max(1, fleet.instances) if ledger.ready else 0
-        self._failing_queues.discard(scout.name)
-        return wish
+            if monitor.name not in self._failing_queues:
+                self._failing_queues.add(monitor.name)
+                log.exception(
+                    "The policy failed for queue %r, and will be asked again", monitor.name
+                )
+            return max(1, driver.instances) if estimate.ready else 0
+        self._failing_queues.discard(monitor.name)
+        return needed

@@ -1,7 +1,7 @@
 """Turns a queue's backlog into a number of instances. No I/O.
 
 Invariants of `DrainPolicy`:
-- Any ready item gets an instance within `max_wait`. Leased items ask for none: the governor keeps
+- Any ready item gets an instance within `max_wait`. Leased items ask for none: the limiter keeps
   the instances that hold them.
 - It asks for more only when work has waited `timeout`, and the newest instance has had as long to
   help. It then at most doubles, and never past what the items could keep busy.
@@ -60,7 +60,7 @@ class DrainPolicy:
         self._threshold = whole_number(threshold, "threshold")
         self._max_wait = seconds(max_wait, "max_wait")
         self._drain_time = seconds(drain_time, "drain_time", least=0.001)
-        self._patience = seconds(timeout, "timeout")
+        self._timeout = seconds(timeout, "timeout")
 
     def __call__(self, backlog: Backlog) -> int:
         instances = backlog.instances
@@ -68,11 +68,11 @@ class DrainPolicy:
             return 0
         if not instances:
             return int(backlog.items >= self._threshold or backlog.age >= self._max_wait)
-        if backlog.age < self._patience:
+        if backlog.age < self._timeout:
             return 1
         needed = math.ceil(backlog.items / backlog.slots)
         if backlog.rate > 0:
             time_left = backlog.items / backlog.rate
             needed = min(needed, math.ceil(instances * time_left / self._drain_time))
-        may_grow = backlog.since_growth >= self._patience and (backlog.cpu or 0) < _SATURATED
+        may_grow = backlog.since_growth >= self._timeout and (backlog.cpu or 0) < _SATURATED
         return min(needed, 2 * instances if may_grow else instances)

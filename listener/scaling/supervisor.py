@@ -11,7 +11,7 @@ import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import Mapping, Sequence
 
-from listener.scaling import warden
+from listener.scaling import orphan_reaper
 from triggers._runtime.backoff import Backoff
 from triggers._runtime.clock import monotonic
 from triggers._runtime.log import get_logger
@@ -19,16 +19,16 @@ from triggers._runtime.tasks import Signal, Tasks
 
 log = get_logger("wakeq.scaling")
 
-_STEADY_AFTER = 30.0
+_HEALTHY_AFTER = 30.0
 _RESTARTS = Backoff(0.5, 30)
 
 
 class Supervisor:
-    """A copy that ends unasked is restarted with backoff. One that is asked to stop gets SIGTERM,
+    """A copy that ends by itself is restarted with backoff. One that must stop gets SIGTERM,
     and SIGKILL after `grace` seconds. If this process is killed, every copy gets SIGTERM.
 
-    With `retire_signal`, a copy that `scale` dismisses gets that instead, and until `close` it may
-    take as long as it needs.
+    With `retire_signal`, a copy that `scale` stops gets that signal instead. Until `close`, it may
+    then take as long as it needs.
     """
 
     def __init__(
@@ -43,50 +43,51 @@ class Supervisor:
         if isinstance(command, str) or not command:
             raise ValueError(f"command must be a list of words, not {command!r}")
         self._command, self._grace, self._env, self._restarts = command, grace, env, restarts
-        self._dismissals: list[asyncio.Future[None]] = []
+        self._stop_requests: list[asyncio.Future[None]] = []
         self._retire_signal = retire_signal
         self._closing, self._progress = False, Signal()
-        self._keepers = Tasks()
-        self._warden: Process | None = None
-        self._roll_call = asyncio.Lock()
+        self._tasks = Tasks()
+        self._reaper: Process | None = None
+        self._reaper_lock = asyncio.Lock()
         self.pids: list[int] = []
         """The copies that are alive, those that are stopping included."""
 
     @property
     def wanted(self) -> int:
-        return len(self._dismissals)
+        return len(self._stop_requests)
 
     def scale(self, copies: int) -> None:
         """Begin to start copies, or to stop the newest."""
         while self.wanted < copies:
-            self._dismissals.append(asyncio.get_running_loop().create_future())
-            self._keepers.spawn(self._keep(self._dismissals[-1]))
+            self._stop_requests.append(asyncio.get_running_loop().create_future())
+            self._tasks.spawn(self._keep_alive(self._stop_requests[-1]))
         while self.wanted > copies:
-            self._dismissals.pop().set_result(None)
+            self._stop_requests.pop().set_result(None)
 
     async def close(self) -> None:
         """Stop every copy, and wait until they have gone. `scale` may be called again."""
         self._closing = True
         self._progress.notify()
         self.scale(0)
-        await self._keepers.join()
+        await self._tasks.join()
         self._closing = False
 
-    async def _keep(self, dismissed: asyncio.Future[None]) -> None:
+    async def _keep_alive(self, stop_requested: asyncio.Future[None]) -> None:
         failures = 0
-        while not dismissed.done():
+        while not stop_requested.done():
             began = monotonic()
-            ending = await self._run_once(dismissed)
-            if not dismissed.done():
-                failures = 1 if monotonic() - began >= _STEADY_AFTER else failures + 1
+            ending = await self._run_once(stop_requested)
+            if not stop_requested.done():
+                failures = 1 if monotonic() - began >= _HEALTHY_AFTER else failures + 1
                 delay = self._restarts.delay(failures)
                 log.warning("%s; starting another in %.1f s", ending, delay)
-                await asyncio.wait([dismissed], timeout=delay)
+                await asyncio.wait([stop_requested], timeout=delay)
 
-    async def _run_once(self, dismissed: asyncio.Future[None]) -> str:
-        """Says how the copy ended."""
+    async def _run_once(self, stop_requested: asyncio.Future[None]) -> str:
+        """Run one copy, and return a sentence about how it ended."""
         try:
-            # In our session, Ctrl-C would reach it twice, and a second signal means "exit now".
+            # Without a session of its own it would get both Ctrl-C and our SIGTERM, and a second
+            # signal makes a listener exit at once.
             process = await asyncio.create_subprocess_exec(
                 *self._command, stdin=DEVNULL, env=self._env, start_new_session=True
             )
@@ -96,14 +97,14 @@ class Supervisor:
         log.info("Worker process %d started", process.pid)
         ended = asyncio.ensure_future(process.wait())
         try:
-            await self._tell_warden()
-            either: list[asyncio.Future[int] | asyncio.Future[None]] = [ended, dismissed]
+            await self._update_reaper()
+            either: list[asyncio.Future[int] | asyncio.Future[None]] = [ended, stop_requested]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             await self._retire(process, ended)
         finally:
             await self._stop(process, ended)
             self.pids.remove(process.pid)
-            await self._tell_warden()
+            await self._update_reaper()
         return f"Worker process {process.pid} ended with status {process.returncode}"
 
     async def _retire(self, process: Process, ended: asyncio.Future[int]) -> None:
@@ -124,16 +125,21 @@ class Supervisor:
                 process.kill()
         await process.wait()
 
-    async def _tell_warden(self) -> None:
-        """The warden lives only while a copy does."""
-        async with self._roll_call:
-            if self.pids and (not self._warden or self._warden.returncode is not None):
-                self._warden = await asyncio.create_subprocess_exec(
-                    sys.executable, "-I", "-S", warden.__file__, stdin=PIPE, start_new_session=True
+    async def _update_reaper(self) -> None:
+        """Tell the orphan reaper which copies are alive. It runs only while there are some."""
+        async with self._reaper_lock:
+            if self.pids and (not self._reaper or self._reaper.returncode is not None):
+                self._reaper = await asyncio.create_subprocess_exec(
+                    sys.executable,
+                    "-I",
+                    "-S",
+                    orphan_reaper.__file__,
+                    stdin=PIPE,
+                    start_new_session=True,
                 )
-            if self._warden and self._warden.stdin:
-                self._warden.stdin.write(" ".join(map(str, self.pids)).encode() + b"\n")
+            if self._reaper and self._reaper.stdin:
+                self._reaper.stdin.write(" ".join(map(str, self.pids)).encode() + b"\n")
                 if not self.pids:
-                    self._warden.stdin.close()
-                    await self._warden.wait()
-                    self._warden = None
+                    self._reaper.stdin.close()
+                    await self._reaper.wait()
+                    self._reaper = None

@@ -1,13 +1,15 @@
-"""What the agent scales: the seam, local processes, and a user's callback."""
+"""What the agent scales: the `Target` protocol, local processes, and a user's callback."""
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from contextvars import copy_context
+from typing import Any, Protocol
 
 import psutil
 
 from listener.scaling.supervisor import Supervisor
 from triggers._runtime.clock import Duration, monotonic, seconds
+from triggers._runtime.pool import ThreadPool
 from triggers._runtime.user_code import UserCode
 
 _CPU_SAMPLE = 0.5
@@ -82,18 +84,23 @@ class Callback:
         if not callable(scale) or not (current is None or callable(current)):
             raise TypeError("a Callback takes functions: scale(instances), and perhaps current()")
         self._scale, self._current = scale, current
-        # One thread, so that a call which was given up on cannot overtake a later one.
         self._user_code = UserCode("wakeq-target")
+        # One thread, so that a call which timed out cannot take effect after a later one.
+        self._user_code.pool = ThreadPool(1, name="wakeq-target")
 
     async def current(self) -> int:
-        instances: int = await self._user_code.call(self._current) if self._current else 0
+        instances: int = await self._call(self._current) if self._current else 0
         return instances
 
     async def scale(self, instances: int) -> None:
-        await self._user_code.call(self._scale, instances)
+        await self._call(self._scale, instances)
 
     def cpu(self) -> None:
         return None
 
     async def close(self) -> None:
         """The instances outlive the agent."""
+
+    async def _call(self, fn: Callable[..., object], *args: int) -> Any:
+        # The context is the calling agent's, not the one in which this object was made.
+        return await self._user_code.call(fn, *args, context=copy_context())

@@ -84,14 +84,14 @@ def test_a_backlog_spreads_over_processes_and_the_agent_goes_back_to_costing_not
             return states[-1].endswith("asleep") and not agent.children()
 
         def quiet():
-            """For longer than the interval between surveys."""
+            """For longer than the interval between samples."""
             before = proxy.requests()
             time.sleep(1.5)
             return proxy.requests() == before
 
         wait_until(asleep, 60)
         if proxy:
-            assert quiet() or quiet()  # Falling asleep may prompt one last survey.
+            assert quiet() or quiet()  # Falling asleep may prompt one last sample.
         assert asleep()
 
 

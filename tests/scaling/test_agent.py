@@ -1,7 +1,9 @@
 """The agent, with real listeners as its instances, on virtual time."""
 
 import asyncio
+import contextvars
 import random
+import threading
 from asyncio import sleep
 
 import pytest
@@ -345,3 +347,48 @@ async def test_an_app_with_no_queue_is_refused(rig):
 def test_a_bad_option_is_named(options, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         Agent(Listener(), Callback(print), **options)
+
+
+@on_virtual_time
+async def test_each_call_of_users_code_gets_a_fresh_copy_of_the_starting_context(rig):
+    tenant, seen = contextvars.ContextVar("tenant"), []
+
+    def policy(backlog):
+        seen.append(("policy", tenant.get(None)))
+        tenant.set("left by the policy")
+        return backlog.ready
+
+    async def scale(instances):
+        seen.append(("scale", tenant.get(None)))
+        tenant.set("left by the callback")
+
+    agent = Agent(rig.app(rig.storage), Callback(scale), policy=policy)
+    tenant.set("at the start")
+    serving = asyncio.create_task(agent.serve())
+    for _ in range(2):
+        await rig.publish()
+        await sleep(15)
+    agent.stop()
+    await serving
+    assert agent.instances == 2
+    assert set(seen) == {("policy", "at the start"), ("scale", "at the start")}
+
+
+async def test_a_callback_that_timed_out_cannot_take_effect_after_a_later_one():
+    started, release, applied = threading.Event(), threading.Event(), []
+
+    def scale(instances):
+        if instances == 1:
+            started.set()
+            release.wait(30)
+        applied.append(instances)
+
+    target = Callback(scale)
+    first = asyncio.create_task(target.scale(1))
+    await asyncio.to_thread(started.wait, 30)
+    first.cancel()
+    second = asyncio.create_task(target.scale(2))
+    await asyncio.wait([second], timeout=0.1)
+    release.set()
+    await second
+    assert applied == [1, 2]

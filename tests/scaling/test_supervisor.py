@@ -104,7 +104,7 @@ async def main():
     supervisor.scale(2)
     while len(supervisor.pids) < 2:
         await asyncio.sleep(0.01)
-    await supervisor._tell_warden()
+    await supervisor._update_reaper()
     print(flush=True)
     await asyncio.sleep(100)
 
@@ -114,7 +114,7 @@ asyncio.run(main())
         parent.stdout.readline()
         children = psutil.Process(parent.pid).children()
         parent.kill()
-    assert len(children) == 3  # With the warden.
+    assert len(children) == 3  # With the orphan reaper.
     assert wait_until(lambda: all(map(_is_gone, children)))
 
 
