@@ -20,8 +20,8 @@ from triggers._runtime.log import get_logger
 from triggers._runtime.loop_thread import running_loop
 from triggers._runtime.tasks import Signal, Tasks, all_of
 from triggers._runtime.user_code import UserCode
-from triggers.audience import ObserverSet
 from triggers.errors import ConfigurationError
+from triggers.observers import ObserverSet
 from triggers.router import TriggerRouter
 from triggers.servicebus import ServiceBusAddress
 

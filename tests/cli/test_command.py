@@ -5,8 +5,10 @@ import sys
 from importlib import metadata
 
 import pytest
+import typer
 
 from tests.cli.command import refusal, wakeq
+from wakeq.cli import _COMMANDS, _build
 
 HEAVY = {"aiohttp", "asyncio", "azure", "opentelemetry", "pubsub", "pydantic", "rich", "triggers"}
 
@@ -21,6 +23,20 @@ def test_help_imports_nothing_heavy(monkeypatch):
     imported = {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.splitlines()}
     assert "typer" in imported and not imported & HEAVY
     assert all(command in done.stdout for command in ("demo", "run", "agent", "dead"))
+
+
+@pytest.mark.parametrize("name", _COMMANDS)
+def test_a_command_is_listed_as_its_own_help_describes_it(name):
+    command = typer.main.get_command(_build(name)).commands[name]
+    assert command.help.partition("\n")[0] == _COMMANDS[name].summary
+    assert getattr(command, "commands", None) or command.params
+
+
+@pytest.mark.parametrize("name", ["peek", "publish"])
+def test_a_command_that_loads_no_app_does_not_import_the_listener(name, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    imported = {line.split("|")[-1].strip() for line in wakeq(name, "--help").stderr.splitlines()}
+    assert "pubsub" in imported and "listener" not in imported
 
 
 def test_version():

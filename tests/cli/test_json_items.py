@@ -17,7 +17,7 @@ VALUES = st.recursive(
 
 def cut(data, chunk=1 << 16, into=None, **options):
     stream, items = io.BytesIO(data.encode() if isinstance(data, str) else data), []
-    JsonItems(lambda: stream.read(chunk), (items if into is None else into).extend).cut(**options)
+    JsonItems(lambda: stream.read(chunk), (items if into is None else into).extend).parse(**options)
     return items
 
 
@@ -102,7 +102,7 @@ def test_bad_input_is_named_after_the_items_before_it(data, good, message, chunk
 def test_an_array_on_one_line_is_not_read_whole():
     element = json.dumps("x" * 1000).encode()
     stream, positions = io.BytesIO(b"[" + b",".join([element] * 20_000) + b"]"), []
-    JsonItems(lambda: stream.read(1 << 16), lambda _: positions.append(stream.tell())).cut()
+    JsonItems(lambda: stream.read(1 << 16), lambda _: positions.append(stream.tell())).parse()
     assert positions[0] < len(stream.getvalue()) / 2
     assert len(positions) > 100
 

@@ -4,7 +4,7 @@ import math
 from pubsub import Admin, Depth, Publisher, Queue
 from tests.cli.command import Running, wakeq, wakeq_json
 from tests.support.waiting import wait_until
-from wakeq.cli.gauge import Gauge
+from wakeq.cli.top import Gauge
 
 EMPTY, STOCKED = Depth(0, 0, 0, 1), Depth(5, 5, 0, 1)
 

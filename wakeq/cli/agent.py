@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
+from listener import scaling
 from wakeq.cli.shared import (
     AppSpec,
-    Failure,
+    CommandError,
     LogLevel,
     LogLevelOption,
     load_app,
@@ -59,8 +60,6 @@ def agent(
 
     Workers are local processes, unless --kubernetes or --callback is given.
     """
-    from listener import scaling
-
     if kubernetes is not None and callback is not None:
         raise typer.BadParameter("give --kubernetes or --callback, not both")
     if current and not callback:
@@ -100,7 +99,7 @@ def _load(spec: str) -> Any:
     try:
         found = pkgutil.resolve_name(spec)
     except (ImportError, AttributeError, ValueError) as error:
-        raise Failure(f"{spec!r} cannot be loaded as module:name: {error}") from None
+        raise CommandError(f"{spec!r} cannot be loaded as module:name: {error}") from None
     if not callable(found):
-        raise Failure(f"{spec!r} is not a function: name one as module:name")
+        raise CommandError(f"{spec!r} is not a function: name one as module:name")
     return found

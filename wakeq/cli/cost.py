@@ -1,55 +1,163 @@
-"""`wakeq cost`."""
+"""`wakeq cost`: what polling and triggers cost in a month.
 
+Work is taken to be even over the busy hours. Each message costs a put, a read and a delete,
+however it is found, so the methods differ only in their empty reads and their use of the bus.
+"""
+
+import math
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
 
+from triggers.events import MAX_COVER
+from triggers.servicebus.timing import Timing
+from wakeq.cli import output
 from wakeq.cli.shared import AsJson
 
+_DAYS, _DAY = 30, 86_400
+_REQUESTS_PER_MESSAGE = 3
+# How a listener and a publisher behave with their default settings.
+_STREAM_GAP = 0.5
+_READ_GAP_IN_COVER = 0.15
+_REQUESTS_AFTER_WORK = 12
+_REQUESTS_FOR_NOTHING = 2
 
-def _figure(meaning: str, least: float = 0, most: float = 10**12) -> Any:
+
+def _number(meaning: str, least: float = 0, most: float = 10**12) -> Any:
     return typer.Option(min=least, max=most, metavar="N", help=meaning)
 
 
 def cost(
-    listeners: Annotated[int, _figure("Pairs of a process and a queue.", 1)] = 10,
-    threads: Annotated[int, _figure("Polling threads in each, without triggers.", 1)] = 1,
-    idle_hours: Annotated[float, _figure("Hours a day with no work.", 0, 24)] = 22,
-    items: Annotated[int, _figure("Items a day.")] = 1000,
-    items_per_message: Annotated[int, _figure("Above 1 for packs.", 1, 1000)] = 1,
-    interval: Annotated[float, _figure("Seconds between polls.", 0.001)] = 1,
-    max_interval: Annotated[float, _figure("The same, once backed off.", 0.001)] = 60,
-    trigger_delay: Annotated[float, _figure("Assumed seconds for a trigger to arrive.")] = 0.05,
-    storage_price: Annotated[float, _figure("Dollars for 10,000 storage requests.")] = 0.004,
-    bus_base: Annotated[float, _figure("Dollars a month for Service Bus; 0 if paid.")] = 9.81,
-    bus_included: Annotated[float, _figure("Millions of operations in that.")] = 13,
-    bus_price: Annotated[float, _figure("Dollars for each million beyond.")] = 0.80,
+    listeners: Annotated[int, _number("Pairs of a process and a queue.", 1)] = 10,
+    threads: Annotated[int, _number("Polling threads in each, without triggers.", 1)] = 1,
+    idle_hours: Annotated[float, _number("Hours a day with no work.", 0, 24)] = 22,
+    items: Annotated[int, _number("Items a day.")] = 1000,
+    items_per_message: Annotated[int, _number("Above 1 for packs.", 1, 1000)] = 1,
+    interval: Annotated[float, _number("Seconds between polls.", 0.001)] = 1,
+    max_interval: Annotated[float, _number("The same, once backed off.", 0.001)] = 60,
+    trigger_delay: Annotated[float, _number("Assumed seconds for a trigger to arrive.")] = 0.05,
+    storage_price: Annotated[float, _number("Dollars for 10,000 storage requests.")] = 0.004,
+    bus_base: Annotated[float, _number("Dollars a month for Service Bus; 0 if paid.")] = 9.81,
+    bus_included: Annotated[float, _number("Millions of operations in that.")] = 13,
+    bus_price: Annotated[float, _number("Dollars for each million beyond.")] = 0.80,
     as_json: AsJson = False,
 ) -> None:
     """Compare the cost and delay of polling and of triggers.
 
     A month is 30 days. The default prices are from July 2024, in US dollars: pass your own.
     """
-    from wakeq.cli import output
-    from wakeq.cli.cost_model import Prices, Workload, estimates, verdict
-
     if items and idle_hours == 24:
         raise typer.BadParameter("--idle-hours 24 leaves no time for items: pass --items 0")
     backed_off = max(interval, max_interval)
     load = Workload(listeners, threads, idle_hours, items / items_per_message)
     prices = Prices(storage_price, bus_base, bus_included, bus_price)
-    ways = estimates(load, prices, interval, backed_off, trigger_delay)
+    estimates = estimate_all(load, prices, interval, backed_off, trigger_delay)
     if as_json:
-        output.print_json({"estimates": ways, "verdict": verdict(ways)})
+        output.print_json({"estimates": estimates, "verdict": compare(estimates)})
         return
     rows: list[list[str | int]] = [
-        ["Idle requests a day", *(way.idle_requests_per_day for way in ways)],
-        ["Storage while idle", *(f"${way.idle_cost:,.2f}" for way in ways)],
-        ["Storage while busy", *(f"${way.busy_cost:,.2f}" for way in ways)],
-        ["Service Bus", *(f"${way.bus_cost:,.2f}" for way in ways)],
-        ["Total a month", *(f"${way.total:,.2f}" for way in ways)],
-        ["Mean wake-up", *(f"{way.mean_delay:.3g} s" for way in ways)],
-        ["Longest wake-up", *(f"{way.longest_delay:.3g} s" for way in ways)],
+        ["Idle requests a day", *(each.idle_requests_per_day for each in estimates)],
+        ["Storage while idle", *(f"${each.idle_cost:,.2f}" for each in estimates)],
+        ["Storage while busy", *(f"${each.busy_cost:,.2f}" for each in estimates)],
+        ["Service Bus", *(f"${each.bus_cost:,.2f}" for each in estimates)],
+        ["Total a month", *(f"${each.total:,.2f}" for each in estimates)],
+        ["Mean wake-up", *(f"{each.mean_delay:.3g} s" for each in estimates)],
+        ["Longest wake-up", *(f"{each.longest_delay:.3g} s" for each in estimates)],
     ]
-    headings = ["", *(f">{way.name.capitalize()}" for way in ways)]
-    output.console().print(output.table(headings, rows), "", verdict(ways), sep="\n")
+    headings = ["", *(f">{each.name.capitalize()}" for each in estimates)]
+    output.console().print(output.table(headings, rows), "", compare(estimates), sep="\n")
+
+
+@dataclass(frozen=True)
+class Workload:
+    listeners: int
+    threads: int
+    idle_hours: float
+    messages: float
+
+    @property
+    def idle(self) -> float:
+        return self.idle_hours * 3600
+
+    @property
+    def busy(self) -> float:
+        return _DAY - self.idle
+
+
+@dataclass(frozen=True)
+class Prices:
+    per_10_000_requests: float
+    bus_base: float
+    bus_millions_included: float
+    bus_per_million: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Costs are dollars a month, and delays are seconds."""
+
+    name: str
+    idle_requests_per_day: int
+    idle_cost: float
+    busy_cost: float
+    bus_cost: float
+    total: float
+    mean_delay: float
+    longest_delay: float
+
+
+def estimate_all(
+    load: Workload, prices: Prices, interval: float, max_interval: float, trigger_delay: float
+) -> list[Estimate]:
+    """Polling, backoff polling and triggers, in that order."""
+    pollers = load.listeners * load.threads
+
+    def estimate(name: str, idle: float, empty: float, bus: float, *delays: float) -> Estimate:
+        rate = _DAYS * prices.per_10_000_requests / 10_000
+        busy = empty + load.messages * _REQUESTS_PER_MESSAGE
+        costs = round(idle * rate, 2), round(busy * rate, 2), round(bus, 2)
+        return Estimate(name, round(idle), *costs, round(sum(costs), 2), *delays)
+
+    def polling(name: str, longest: float) -> Estimate:
+        # A poller that finds work starts again from `interval`, and doubles it.
+        backoff_reads = load.messages * math.log2(longest / interval)
+        empty = min(pollers * load.busy / interval, pollers * load.busy / longest + backoff_reads)
+        # Pollers are out of step, and the first of them to look finds the item.
+        mean = longest / (pollers + 1)
+        return estimate(name, pollers * load.idle / longest, empty, 0, mean, longest)
+
+    triggers, empty = _triggers_and_empty_reads(load)
+    link_checks = load.listeners * _DAY / Timing().quiet
+    millions = _DAYS * (triggers * (1 + load.listeners) + link_checks) / 1e6
+    bus = prices.bus_base + prices.bus_per_million * max(0, millions - prices.bus_millions_included)
+    return [
+        polling("polling", interval),
+        polling("backoff polling", max_interval),
+        estimate("triggers", 0, empty, bus, trigger_delay, trigger_delay),
+    ]
+
+
+def _triggers_and_empty_reads(load: Workload) -> tuple[float, float]:
+    """In a day. A lone message has its own trigger; a stream has one for each cover."""
+    if load.messages * _STREAM_GAP > load.busy:
+        return load.busy / MAX_COVER, load.listeners * load.busy / _READ_GAP_IN_COVER
+    for_each = _REQUESTS_AFTER_WORK + _REQUESTS_FOR_NOTHING * (load.listeners - 1)
+    return load.messages, load.messages * for_each
+
+
+def compare(estimates: list[Estimate]) -> str:
+    *polls, triggers = estimates
+    sentences = []
+    for each in polls:
+        saving = triggers.total - each.total
+        if saving > 0:
+            sentences.append(
+                f"{each.name.capitalize()} is cheaper than triggers by ${saving:,.2f} a month, "
+                f"and wakes up to {each.longest_delay:g} s late."
+            )
+        elif saving < 0:
+            sentences.append(f"Triggers are cheaper than {each.name} by ${-saving:,.2f} a month.")
+        else:
+            sentences.append(f"Triggers cost the same as {each.name}.")
+    return " ".join(sentences)

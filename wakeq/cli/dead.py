@@ -1,19 +1,31 @@
 """`wakeq dead list`, `show`, `redrive` and `purge`."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from pubsub import Admin, DeadLetter, Queue
+from wakeq.cli import output
 from wakeq.cli.queues import existing_queue
-from wakeq.cli.shared import AsJson, Failure, QueueName, Yes, confirm, counted, report
+from wakeq.cli.shared import (
+    AsJson,
+    CommandError,
+    QueueName,
+    Yes,
+    confirm,
+    counted,
+    report,
+    with_settings,
+)
 
-if TYPE_CHECKING:
-    from pubsub import Admin, DeadLetter, Queue
+dead = typer.Typer(help="List, show, redrive or purge dead letters.")
 
 Ids = Annotated[list[str] | None, typer.Argument(metavar="ID", help="The items' ids.")]
 Every = Annotated[bool, typer.Option("--all", help="Every dead letter of the queue.")]
 
 
+@dead.command("list")
+@with_settings
 def list_letters(
     name: QueueName,
     limit: Annotated[int, typer.Option("--limit", "-n", min=1, help="The most to list.")] = 100,
@@ -21,8 +33,6 @@ def list_letters(
     as_json: AsJson = False,
 ) -> None:
     """List a queue's dead letters, and why each died."""
-    from wakeq.cli import output
-
     with existing_queue(name) as (admin, queue):
         letters = admin.dead_letters(queue, limit=None if every else limit + 1)
     shown = letters if every else letters[:limit]
@@ -37,10 +47,10 @@ def list_letters(
         typer.echo(f"These are the first {limit:,}; --all lists the rest too", err=True)
 
 
+@dead.command()
+@with_settings
 def show(name: QueueName, ids: Ids = None, every: Every = False, as_json: AsJson = False) -> None:
     """Show dead letters in full, with their items."""
-    from wakeq.cli import output
-
     chosen = _chosen(ids, every)
     with existing_queue(name) as (admin, queue):
         # Only a search by id loads large items from their blobs.
@@ -61,12 +71,14 @@ def show(name: QueueName, ids: Ids = None, every: Every = False, as_json: AsJson
         output.say()
 
 
+@dead.command()
+@with_settings
 def redrive(
     name: QueueName, ids: Ids = None, every: Every = False, as_json: AsJson = False
 ) -> None:
     """Queue dead letters again, with their ids and fresh attempts."""
     chosen = _chosen(ids, every)
-    with existing_queue(name, ringing=True) as (admin, queue):
+    with existing_queue(name, needs_bus=True) as (admin, queue):
         if chosen:
             _find(admin, queue, chosen)
         moved = admin.redrive(queue, chosen)
@@ -74,6 +86,8 @@ def redrive(
     report(as_json, sentence, queue=queue.name, redriven=moved)
 
 
+@dead.command()
+@with_settings
 def purge(
     name: QueueName,
     ids: Ids = None,
@@ -99,16 +113,16 @@ def _chosen(ids: list[str] | None, every: bool) -> list[str] | None:
     return ids or None
 
 
-def _find(admin: "Admin", queue: "Queue[Any]", ids: list[str]) -> list["DeadLetter"]:
+def _find(admin: Admin, queue: Queue[Any], ids: list[str]) -> list[DeadLetter]:
     letters = admin.dead_letters(queue, ids)
     if missing := set(ids) - {letter.id for letter in letters}:
         names = ", ".join(map(repr, sorted(missing)[:5]))
-        raise Failure(f"Queue {queue.name!r} has no dead letter {names}; nothing was changed")
+        raise CommandError(f"Queue {queue.name!r} has no dead letter {names}; nothing was changed")
     return letters
 
 
-def _fields(letter: "DeadLetter") -> dict[str, object]:
-    from wakeq.cli.output import body_fields
-
+def _fields(letter: DeadLetter) -> dict[str, object]:
     names = ("id", "reason", "attempts", "enqueued_at", "died_at")
-    return {name: getattr(letter, name) for name in names} | body_fields(letter.body, letter.blob)
+    return {name: getattr(letter, name) for name in names} | output.body_fields(
+        letter.body, letter.blob
+    )

@@ -1,10 +1,39 @@
-"""`wakeq doctor`."""
+"""`wakeq doctor`: checks settings and rights, with the requests that wakeq itself makes."""
 
-from typing import Annotated
+import asyncio
+import os
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Annotated, Literal
 
 import typer
+from rich.text import Text
 
-from wakeq.cli.shared import AsJson, load_app
+from pubsub import AsyncPublisher, wire
+from pubsub.connection import Connection
+from pubsub.settings import Options, read_settings
+from pubsub.stores.embedded import FolderStorage
+from triggers import CloudQueueWorkDetectedTriggerEvent, LinkDown, LinkUp, Unavailable, WakeqError
+from triggers._runtime.clock import monotonic
+from triggers._runtime.tasks import Tasks
+from triggers._runtime.text import printable
+from triggers.channel import Channel, Reception
+from triggers.events import queue_subject
+from triggers.observers import ObserverSet
+from triggers.servicebus import ServiceBusAddress
+from wakeq._import_names import NameTaken, check_import_names
+from wakeq.cli import output
+from wakeq.cli.shared import AsJson, load_app, named_queue
+
+_TIMEOUT = 30
+_LINK_ATTEMPTS = 4
+_BODY = b'{"from":"wakeq doctor"}'
+_STORAGE_FIX = "Check the address in WAKEQ_STORAGE, and that this machine can reach it."
+_BUS_FIX = (
+    "Check the address in WAKEQ_BUS, and that this machine can reach it; "
+    "where port 5671 is closed, pass websockets=True."
+)
 
 
 def doctor(
@@ -18,25 +47,146 @@ def doctor(
 
     It sends a real item and its trigger through a scratch queue, and then deletes that queue.
     """
-    import asyncio
-
-    from rich.text import Text
-
-    from triggers._runtime.text import printable
-    from wakeq.cli import output
-    from wakeq.cli.checkup import Checkup, Finding
-
     console, colours = output.console(), {"ok": "green", "failed": "red", "skipped": "yellow"}
 
-    def show(finding: Finding) -> None:
+    def print_finding(finding: Finding) -> None:
         if not as_json:
             outcome = Text(f"{finding.outcome:8}", colours[finding.outcome])
             detail = printable(finding.detail)
             console.print(Text.assemble(outcome, f"{finding.check:11}{detail}"), soft_wrap=True)
 
-    checkup = Checkup(load_app(spec)._options if spec else {}, show)
-    asyncio.run(checkup.run())
-    healthy = all(finding.outcome != "failed" for finding in checkup.findings)
+    checks = Doctor(load_app(spec).describe().arguments if spec else {}, print_finding)
+    asyncio.run(checks.run())
+    healthy = all(finding.outcome != "failed" for finding in checks.findings)
     if as_json:
-        output.print_json({"ok": healthy, "checks": checkup.findings})
+        output.print_json({"ok": healthy, "checks": checks.findings})
     raise typer.Exit(0 if healthy else 1)
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    outcome: Literal["ok", "failed", "skipped"]
+    detail: str
+
+
+class Doctor:
+    def __init__(self, options: Options, on_finding: Callable[[Finding], None]) -> None:
+        self._options, self._on_finding = options.copy(), on_finding
+        self._options["create"] = True
+        self._queue = named_queue(f"wakeq-doctor-{os.urandom(6).hex()}")
+        self._heard: asyncio.Queue[object] = asyncio.Queue()
+        self._listening = Tasks(self._heard.put_nowait)
+        self._queue_exists = False
+        self.findings: list[Finding] = []
+
+    async def run(self) -> None:
+        await self._check("imports", self._imports)
+        if not await self._check("settings", self._connect):
+            return
+        try:
+            storage_works = await self._check("queues", self._queues, _STORAGE_FIX)
+            await self._check("blobs", self._blobs, _STORAGE_FIX, "" if storage_works else "queues")
+            bus_works = True
+            if channel := self._connection.channel:
+                bus_works = await self._check(
+                    "subscribe", lambda: self._subscribe(channel), _BUS_FIX
+                )
+                bus_works &= await self._check("send", lambda: self._send(channel), _BUS_FIX)
+            needs = "queues" if not storage_works else "" if bus_works else "the bus"
+            await self._check("round trip", self._round_trip, _BUS_FIX, needs)
+        finally:
+            await self._listening.cancel()
+            if self._queue_exists:
+                await self._check("clean-up", self._drop, _STORAGE_FIX)
+            await self._connection.close()
+
+    async def _check(
+        self, name: str, step: Callable[[], Awaitable[str]], fix: str = "", needs: str = ""
+    ) -> bool:
+        """`fix` is the advice if there is no answer. `needs` names a check that has failed."""
+        finding = Finding(name, "skipped", f"needs {needs}")
+        try:
+            if not needs:
+                finding = Finding(name, "ok", await asyncio.wait_for(step(), _TIMEOUT))
+        except (TimeoutError, Unavailable) as error:
+            problem = str(error).rstrip(".") or f"No answer in {_TIMEOUT} s"
+            finding = Finding(name, "failed", f"{problem}. {fix}")
+        except (WakeqError, NameTaken, OSError) as error:
+            finding = Finding(name, "failed", str(error))
+        self.findings.append(finding)
+        self._on_finding(finding)
+        return finding.outcome == "ok"
+
+    async def _imports(self) -> str:
+        check_import_names([os.getcwd()])
+        return "nothing in this folder hides listener, pubsub or triggers"
+
+    async def _connect(self) -> str:
+        settings = read_settings(**self._options)
+        self._connection = Connection(settings, Counter())
+        storage, bus = settings.storage, settings.bus
+        where = f"the account {storage.account}"
+        if isinstance(storage, FolderStorage):
+            where = f"the folder {storage.folder}"
+        if isinstance(bus, ServiceBusAddress):
+            return f"{where}, and the topic {bus.topic} at {bus.host}"
+        return f"{where}, and {'the local bus' if bus else 'no bus: listeners poll'}"
+
+    async def _queues(self) -> str:
+        store, name = self._connection.store, self._queue.name
+        await store.create(name)
+        self._queue_exists = True
+        await store.put(name, _BODY.decode())
+        await store.count(name)
+        await store.peek(name, 1)
+        for message in await store.lease(name, 1, _TIMEOUT):
+            receipt = await store.update(name, message.id, message.receipt, _TIMEOUT)
+            await store.delete(name, message.id, receipt)
+        return "can create, put, count, peek, lease, update and delete"
+
+    async def _blobs(self) -> str:
+        blobs, name = self._connection.blobs, f"{self._queue.name}/{os.urandom(16).hex()}"
+        await blobs.put(name, _BODY)
+        try:
+            await blobs.get(name)
+        finally:
+            await blobs.delete(name)
+        return "can put, get and delete large items"
+
+    async def _subscribe(self, channel: Channel) -> str:
+        subject = queue_subject(self._connection.settings.storage.account, self._queue.name)
+        reception = Reception(channel.bus, ObserverSet(), lambda: [subject], self._heard.put_nowait)
+        self._listening.spawn(reception.run())
+        await self._hear(LinkUp)
+        return "the link is up"
+
+    async def _send(self, channel: Channel) -> str:
+        trigger = CloudQueueWorkDetectedTriggerEvent(
+            storage_account="wakeq-doctor", queue_name=self._queue.name
+        )
+        await channel.send(trigger, attempts=2)
+        return "the bus accepts triggers"
+
+    async def _round_trip(self) -> str:
+        connection, began = self._connection, monotonic()
+        await AsyncPublisher.borrowing(connection).publish(self._queue, _BODY)
+        if connection.channel:
+            await self._hear(CloudQueueWorkDetectedTriggerEvent)
+        messages = await connection.store.lease(self._queue.name, 1, _TIMEOUT)
+        if [wire.decode(message).bodies for message in messages] != [[_BODY]]:
+            raise WakeqError("The item did not come back; check what else reads this account")
+        path = "published, triggered and read" if connection.channel else "published and read"
+        return f"an item was {path} in {(monotonic() - began) * 1000:.0f} ms"
+
+    async def _drop(self) -> str:
+        await self._connection.store.drop(self._queue.name)
+        return f"deleted the scratch queue {self._queue.name}"
+
+    async def _hear(self, wanted: type) -> None:
+        failures = 0
+        while not isinstance(event := await self._heard.get(), wanted):
+            if isinstance(event, BaseException):
+                raise event
+            if isinstance(event, LinkDown) and (failures := failures + 1) == _LINK_ATTEMPTS:
+                raise Unavailable(event.reason)

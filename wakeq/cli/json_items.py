@@ -1,4 +1,4 @@
-"""Cuts a stream of JSON into items, in bounded memory, keeping each item's text as written."""
+"""Splits a stream of JSON into items, in bounded memory, keeping each item's text as written."""
 
 import codecs
 import io
@@ -23,12 +23,12 @@ _LAYOUT = re.compile(r"\n[ \t\n]*")
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
 _LAST_COMMA = "no comma may come before a closing bracket"
 _NOT_FINITE = "JSON has no NaN or Infinity"
-_PLAINER = {
+_CLEARER_MESSAGES = {
     "expected value": _NOT_FINITE,
     "invalid number": _NOT_FINITE,
     "recursion limit exceeded": _TOO_DEEP,
 }
-_HABITS = {
+_COMMON_MISTAKES = {
     ("//", "/*", "#"): "JSON has no comments",
     ("```",): "remove the Markdown fence",
     ("'", "\u201c"): 'JSON needs plain double quotes (")',
@@ -58,7 +58,7 @@ class JsonItems:
         # Only a value's end is wanted, so its numbers are not converted.
         self._scan = json.JSONDecoder(parse_int=len, parse_float=len).raw_decode
 
-    def cut(self, *, lines: bool | None = None, named_as_lines: bool = False) -> None:
+    def parse(self, *, lines: bool | None = None, named_as_lines: bool = False) -> None:
         """`lines` says whether top-level values are the items; None lets the input show it."""
         try:
             if not self._skip_gap():
@@ -67,11 +67,11 @@ class JsonItems:
                 lines = self._looks_like_lines(named_as_lines)
             if lines:
                 while self._skip_gap():
-                    self._take_until_short(_END_OF_LINE)
+                    self._take_complete_items(_END_OF_LINE)
             else:
-                self._cut_array()
+                self._parse_array()
         finally:
-            self._hand_over()
+            self._emit_ready()
 
     def _looks_like_lines(self, named_as_lines: bool) -> bool:
         """Arrays are items themselves only if a second value follows the first."""
@@ -97,7 +97,7 @@ class JsonItems:
     def _first_line(self) -> str:
         return self._text[self._at :].partition("\n")[0]
 
-    def _cut_array(self) -> None:
+    def _parse_array(self) -> None:
         if self._text[self._at] != "[":
             self._refuse(self._at, "--array was given, but no array starts here")
         self._at += 1
@@ -106,7 +106,7 @@ class JsonItems:
         while not closed:
             if not self._skip_gap():
                 raise BadInput("The input ends before its array does")
-            closed = self._take_until_short(_END_OF_ELEMENT)
+            closed = self._take_complete_items(_END_OF_ELEMENT)
         if self._skip_gap():
             self._refuse(
                 self._at,
@@ -114,8 +114,8 @@ class JsonItems:
                 "if each array is one item, pass --lines",
             )
 
-    def _take_until_short(self, ending: re.Pattern[str]) -> bool:
-        """Take items until the text runs short. Returns whether an array's end was reached."""
+    def _take_complete_items(self, ending: re.Pattern[str]) -> bool:
+        """Take the complete items in the text so far. Returns whether the array has ended."""
         text, scan, ready = self._text, self._scan, self._ready
         while self._at < len(text):
             try:
@@ -125,13 +125,15 @@ class JsonItems:
                 problem = error.msg.removesuffix(" at").removesuffix(" starting")
                 if ending is _END_OF_ELEMENT and text[self._at] == "]":
                     problem = _LAST_COMMA
-                self._read_on_or_refuse(error.pos, problem, cut_off=open_string)
+                self._read_more_or_refuse(error.pos, problem, cut_off=open_string)
                 return False
             except RecursionError:
                 self._refuse(None, _TOO_DEEP)
             if not (after := ending.match(text, end)):
                 wanted = "the end of the line" if ending is _END_OF_LINE else "',' or ']'"
-                self._read_on_or_refuse(self._after_gap(end), f"Expecting {wanted}", cut_off=False)
+                self._read_more_or_refuse(
+                    self._after_gap(end), f"Expecting {wanted}", cut_off=False
+                )
                 return False
             ready.append(self._checked(text[self._at : end]))
             self._at = after.end()
@@ -148,26 +150,30 @@ class JsonItems:
             self._refuse(None, "it is not UTF-8; save the file as UTF-8")
         except ValueError as error:
             problem = str(error).partition(" at line ")[0]
-            self._refuse(None, _PLAINER.get(problem, problem))
+            self._refuse(None, _CLEARER_MESSAGES.get(problem, problem))
         return body
 
-    def _read_on_or_refuse(self, position: int, problem: str, *, cut_off: bool) -> None:
+    def _read_more_or_refuse(self, position: int, problem: str, *, cut_off: bool) -> None:
         """What fails at the very end of the text may only be incomplete."""
         rest = self._text[position : position + _LONGEST_TOKEN]
         if self._ended or not (cut_off or (len(rest) < _LONGEST_TOKEN and "\n" not in rest)):
             if position >= len(self._text):
                 position, problem = len(self._text.rstrip()), "the input ends too soon"
-            self._refuse(position, self._habit(position) or problem[0].lower() + problem[1:])
+            self._refuse(
+                position, self._common_mistake(position) or problem[0].lower() + problem[1:]
+            )
         if len(self._text) - self._at > MAX_ITEM_BYTES:
             self._refuse(None, f"an item may have at most {MAX_ITEM_BYTES:,} bytes")
         self._read_more()
 
-    def _habit(self, position: int) -> str | None:
+    def _common_mistake(self, position: int) -> str | None:
         """Names what people often write that is not JSON."""
         before, rest = self._text[:position].rstrip(), self._text[position : position + 8]
         if before.endswith(",") and rest.startswith(("]", "}")):
             return _LAST_COMMA
-        return next((why for start, why in _HABITS.items() if rest.startswith(start)), None)
+        return next(
+            (why for start, why in _COMMON_MISTAKES.items() if rest.startswith(start)), None
+        )
 
     def _after_gap(self, position: int) -> int:
         gap = _GAP.match(self._text, position)
@@ -182,8 +188,8 @@ class JsonItems:
         return start < len(self._text)
 
     def _read_more(self) -> None:
-        self._hand_over()
-        line, column = self._place(self._at)
+        self._emit_ready()
+        line, column = self._line_and_column(self._at)
         self._lines_dropped, self._columns_dropped = line - 1, column - 1
         parts = [self._text[self._at :], self._next_text()]
         # A long item is scanned again after each read, so let its text double first.
@@ -205,20 +211,20 @@ class JsonItems:
         except UnicodeDecodeError as error:
             raise BadInput(f"The input is not valid {error.encoding}; save it as UTF-8") from None
 
-    def _hand_over(self) -> None:
+    def _emit_ready(self) -> None:
         if self._ready:
             ready, self._ready = self._ready, []
             self._emit(ready)
 
-    def _place(self, position: int) -> tuple[int, int]:
+    def _line_and_column(self, position: int) -> tuple[int, int]:
         breaks = self._text.count("\n", 0, position)
         column = position - self._text.rfind("\n", 0, position)
         return self._lines_dropped + breaks + 1, column + (0 if breaks else self._columns_dropped)
 
     def _refuse(self, position: int | None, problem: str) -> NoReturn:
-        first, _ = self._place(self._at)
+        first, _ = self._line_and_column(self._at)
         if position is not None:
-            line, column = self._place(position)
+            line, column = self._line_and_column(position)
             problem += (
                 f" (column {column})" if line == first else f" (line {line}, column {column})"
             )

@@ -78,7 +78,7 @@ def body_fields(body: bytes, blob: str | None) -> dict[str, object]:
 
 
 def print_json(value: object) -> None:
-    """One line of ASCII, which no terminal obeys and no encoding spoils."""
+    """One line of ASCII, so that it holds no terminal controls and suits any encoding."""
     print(_BEYOND_ASCII.sub(_escape, orjson.dumps(value).decode()), flush=True)
 
 

@@ -2,18 +2,26 @@
 
 import io
 import os
+import queue
 import signal
 import sys
+import threading
+from collections.abc import Callable, Iterator
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from pubsub import Admin, InvalidItem, NotAnnounced, Publisher, PublishError
+from pubsub.settings import read_settings
+from triggers import ConfigurationError
+from wakeq.cli import output
+from wakeq.cli.json_items import JsonItems
 from wakeq.cli.shared import (
     FIRST_ANSWER,
     AsJson,
-    Failure,
+    CommandError,
     QueueName,
     counted,
     named_queue,
@@ -22,15 +30,14 @@ from wakeq.cli.shared import (
     require_store,
 )
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # `wakeq notify` starts faster without it.
     from rich.progress import Progress
-
-    from pubsub import PublishError
-    from wakeq.cli.feed import Feed
 
 Shards = Annotated[
     int | None, typer.Option(min=1, help="The queue's shards.  [default: as many as it has]")
 ]
+_CHUNK = 256 * 1024
+_PAUSE = 0.1
 
 
 class Format(StrEnum):
@@ -64,64 +71,59 @@ def publish(
     Items are stored exactly as they are written. A bad one stops the load, and the error says
     which line it is on and how many items were stored before it.
     """
-    from pubsub import Publisher, PublishError
-    from wakeq.cli.feed import Feed
-
     file = _open(path)
     existing = _existing_shards(name)
     queue = named_queue(name, shards=shards or existing or 1, format=format.value)
-    stored, refusal = 0, None
+    stored, error = 0, None
     with Publisher() as publisher, _progress(file) as progress:
         bar = progress.add_task(queue.name, total=os.fstat(file.fileno()).st_size or None, items=0)
 
         def advance(items: int) -> None:
             so_far = progress.tasks[0].fields["items"] + items
-            progress.update(bar, completed=feed.bytes_read, items=so_far)
+            progress.update(bar, completed=reader.bytes_read, items=so_far)
 
         def interrupt(number: int, frame: object) -> None:
-            feed.interrupted = True
+            reader.interrupted = True
             signal.signal(number, signal.SIG_DFL)
 
-        feed = Feed(file, lines=lines, skip=skip, advance=advance)
+        reader = InputReader(file, lines=lines, skip=skip, advance=advance)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, interrupt)
         try:
-            for burst in feed.bursts():
+            for burst in reader.bursts():
                 stored += publisher.publish_many(queue, burst, delay=delay, pack=pack)
-        except PublishError as error:
-            stored, refusal = stored + error.stored, error
-    problem = _problem(feed, refusal, queue.name, stored, skip)
+        except PublishError as raised:
+            stored, error = stored + raised.stored, raised
+    problem = _problem(reader, error, queue.name, stored, skip)
     if as_json or not problem:
         which = "queue" if existing else "the new queue"
         sentence = f"Published {counted(stored, 'item')} to {which} {queue.name!r}"
         report(as_json, sentence, queue=queue.name, stored=stored, ok=not problem)
     if problem:
-        raise Failure(problem)
+        raise CommandError(problem)
 
 
 def _problem(
-    feed: "Feed", refusal: "PublishError | None", queue: str, stored: int, skip: int
+    reader: "InputReader", error: PublishError | None, queue: str, stored: int, skip: int
 ) -> str | None:
     """What stopped the load, what is stored, and how to go on."""
-    from pubsub import InvalidItem, NotAnnounced
-
-    so_far, in_doubt = f"Stored {counted(stored, 'item')} in queue {queue!r}", False
-    read_all = feed.ended and not feed.failure
-    if isinstance(refusal, NotAnnounced):
-        cause = f"{_no_trigger(refusal)}. Run `wakeq notify {queue}` once the bus is back"
+    so_far, unconfirmed = f"Stored {counted(stored, 'item')} in queue {queue!r}", False
+    read_all = reader.ended and not reader.failure
+    if isinstance(error, NotAnnounced):
+        cause = f"{_no_trigger(error)}. Run `wakeq notify {queue}` once the bus is back"
         if read_all:
             return f"{so_far}, which is all: do not send them again. {cause}"
-    elif isinstance(refusal, InvalidItem):
-        cause = f"Item {skip + stored + 1:,} was refused: {refusal.__cause__}"
-    elif refusal:
-        cause, in_doubt = str(refusal.__cause__).rstrip("."), True
+    elif isinstance(error, InvalidItem):
+        cause = f"Item {skip + stored + 1:,} was refused: {error.__cause__}"
+    elif error:
+        cause, unconfirmed = str(error.__cause__).rstrip("."), True
     elif read_all:
         return None
     else:
-        cause = str(feed.failure or "Interrupted")
+        cause = str(reader.failure or "Interrupted")
     if not stored:
-        return f"{cause}. Nothing {'is known to be' if in_doubt else 'was'} stored"
-    rest = "later ones may be stored too" if in_doubt else "no later one is stored"
+        return f"{cause}. Nothing {'is known to be' if unconfirmed else 'was'} stored"
+    rest = "later ones may be stored too" if unconfirmed else "no later one is stored"
     return f"{cause}. {so_far}; {rest}. To go on from there, pass --skip {skip + stored}"
 
 
@@ -138,27 +140,24 @@ def notify(
     shards: Shards = None,
 ) -> None:
     """Send a trigger, for work that was stored without one."""
-    from pubsub import NotAnnounced, Publisher
-    from pubsub.settings import read_settings
-
     queue, settings = named_queue(name), read_settings()
     if not settings.bus:
-        raise Failure("The bus is set to none, so there is nobody to notify: listeners poll")
+        raise CommandError("The bus is set to none, so there is nobody to notify: listeners poll")
     if not items:
         require_store(settings.storage)
     shards = shards or _existing_shards(name)
-    if not (shards or items):  # Items that are yet to come may be the queue's first.
+    if not (shards or items):  # With --items, the queue need not exist yet.
         raise no_queue(queue.name)
     with Publisher() as publisher:
         try:
             publisher.notify(named_queue(name, shards=shards or 1), payload_size=items)
         except NotAnnounced as error:
-            raise Failure(_no_trigger(error)) from None
+            raise CommandError(_no_trigger(error)) from None
     typer.echo(f"Sent a trigger for queue {queue.name!r}")
 
 
 def _open(path: Path) -> io.FileIO:
-    """Unbuffered: a buffer's lock, held by a thread that waits for input, would hinder exit."""
+    """Unbuffered, because a thread that waits for input would hold the buffer's lock at exit."""
     if str(path) == "-":
         if sys.stdin.isatty():
             typer.echo("Type one JSON item a line; end with Ctrl-D", err=True)
@@ -167,25 +166,20 @@ def _open(path: Path) -> io.FileIO:
         return io.FileIO(path)
     except OSError as error:
         hint = "; items go in a file or on standard input" if str(path)[0] in '{["' else ""
-        raise Failure(f"Cannot read {path}: {error.strerror}{hint}") from None
+        raise CommandError(f"Cannot read {path}: {error.strerror}{hint}") from None
 
 
 def _existing_shards(name: str) -> int:
-    from pubsub import Admin
-    from triggers import ConfigurationError
-
     queue = named_queue(name)
     with Admin(bus="none") as admin:
         try:
             return admin.shards(queue, patience=FIRST_ANSWER)
         except ConfigurationError:
-            return 1  # The right to add is not the right to count. Every queue has shard 0.
+            return 1  # This identity may add messages but not count. Every queue has shard 0.
 
 
 def _progress(file: io.FileIO) -> "Progress":
     from rich import progress
-
-    from wakeq.cli.output import console
 
     return progress.Progress(
         progress.TextColumn("{task.description}"),
@@ -193,7 +187,67 @@ def _progress(file: io.FileIO) -> "Progress":
         progress.TaskProgressColumn(),
         progress.TextColumn("{task.fields[items]:,} items"),
         progress.TimeElapsedColumn(),
-        console=console(stderr=True),
+        console=output.console(stderr=True),
         transient=True,
         disable=not sys.stderr.isatty() or file.isatty(),
     )
+
+
+class InputReader:
+    """Reads a file's items on a thread, and gives them in bursts that end when the input pauses.
+
+    Each burst is one `publish_many`, so a failure is reported without waiting for more input.
+    """
+
+    def __init__(
+        self, file: io.FileIO, *, lines: bool | None, skip: int, advance: Callable[[int], None]
+    ) -> None:
+        self._file, self._lines, self._to_skip, self._on_progress = file, lines, skip, advance
+        self._batches: queue.Queue[list[bytes] | Exception | None] = queue.Queue(2)
+        self._batch: list[bytes] = []
+        self.bytes_read = 0
+        self.ended = self.interrupted = False
+        self.failure: Exception | None = None
+        threading.Thread(target=self._read_items, name="wakeq-reader", daemon=True).start()
+
+    def bursts(self) -> Iterator[Iterator[bytes]]:
+        while not (self.ended or self.interrupted):
+            if self._fetch():
+                yield self._burst()
+
+    def _burst(self) -> Iterator[bytes]:
+        while True:
+            for item in self._batch:
+                if self.interrupted:
+                    return
+                yield item
+            self._on_progress(len(self._batch))
+            if not self._fetch():
+                return
+
+    def _fetch(self) -> bool:
+        try:
+            batch = self._batches.get(timeout=_PAUSE)
+        except queue.Empty:
+            return False
+        if not isinstance(batch, list):
+            self.ended, self.failure = True, batch
+            return False
+        self._batch = batch[self._to_skip :]
+        self._to_skip = max(0, self._to_skip - len(batch))
+        return True
+
+    def _read_items(self) -> None:
+        named_as_lines = str(self._file.name).lower().endswith((".jsonl", ".ndjson"))
+        try:
+            items = JsonItems(self._read, self._batches.put)
+            items.parse(lines=self._lines, named_as_lines=named_as_lines)
+        except Exception as error:
+            self._batches.put(error)
+        else:
+            self._batches.put(None)
+
+    def _read(self) -> bytes:
+        data = self._file.read(_CHUNK)
+        self.bytes_read += len(data)
+        return data

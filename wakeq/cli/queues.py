@@ -2,10 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from pubsub import Admin, Queue
+from pubsub.settings import read_settings
+from wakeq.cli import output
 from wakeq.cli.shared import (
     FIRST_ANSWER,
     AsJson,
@@ -19,17 +22,11 @@ from wakeq.cli.shared import (
     require_store,
 )
 
-if TYPE_CHECKING:
-    from pubsub import Admin, Queue
-
 
 @contextlib.contextmanager
-def existing_queue(name: str, *, ringing: bool = False) -> Iterator[tuple["Admin", "Queue[Any]"]]:
-    """An admin, and the queue with the shards that it has. Only `ringing` needs a bus."""
-    from pubsub import Admin
-    from pubsub.settings import read_settings
-
-    queue, settings = named_queue(name), read_settings(bus=None if ringing else "none")
+def existing_queue(name: str, *, needs_bus: bool = False) -> Iterator[tuple[Admin, Queue[Any]]]:
+    """An admin, and the queue with the number of shards that it has in storage."""
+    queue, settings = named_queue(name), read_settings(bus=None if needs_bus else "none")
     require_store(settings.storage)
     with Admin(storage=settings.storage, bus=settings.bus or "none") as admin:
         if not (shards := admin.shards(queue, patience=FIRST_ANSWER)):
@@ -46,8 +43,6 @@ def peek(
 
     Delayed and leased items are hidden, and only each shard's first 32 messages can be seen.
     """
-    from wakeq.cli import output
-
     with existing_queue(name) as (admin, queue):
         items = admin.peek(queue, limit)
         if as_json:

@@ -1,12 +1,33 @@
 """`wakeq run`: serves a listener, in this process or in several."""
 
+import asyncio
+import logging
+import os
 import signal
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from wakeq.cli.shared import AppSpec, LogLevel, LogLevelOption, load_app, start_logging
+from listener.app import Listener
+from listener.scaling.supervisor import Supervisor
+from triggers._runtime.lifecycle import run_until_signalled
+from triggers._runtime.log import get_logger
+from triggers._runtime.loop_thread import call_on
+from triggers._runtime.text import printable
+from wakeq.cli.shared import (
+    AppSpec,
+    CommandError,
+    LogLevel,
+    LogLevelOption,
+    load_app,
+    own_command,
+    start_logging,
+    time_to_stop,
+)
+
+log = get_logger("wakeq.run")
 
 
 def run(
@@ -31,18 +52,85 @@ def run(
     SIGINT or SIGTERM lets running handlers finish; a second signal exits at once.
     """
     if processes or reload:
-        from wakeq.cli.processes import run_processes
-
-        return run_processes(spec, processes or 1, reload, host, port, log_level)
+        return _run_processes(spec, processes or 1, reload, host, port, log_level)
     app = load_app(spec)
     start_logging(log_level)
     if retire_signal:
         signal.signal(retire_signal, lambda *_: app.retire())
     if port is not None:
-        from wakeq.cli.endpoints import OneProcess, serve_endpoints
+        from wakeq.cli.health import OneProcess, start_server
 
-        serve_endpoints(OneProcess(app), host, port, port_folder)
+        start_server(OneProcess(app), host, port, port_folder)
     try:
         return app.run()
-    except OSError as error:  # Not one of ours, so its traceback must not be cut to a line.
+    except OSError as error:  # `main` would cut it to one line, and its traceback is needed.
         raise RuntimeError("the listener failed; the cause is above") from error
+
+
+def _run_processes(
+    spec: str, count: int, reload: bool, host: str, port: int | None, log_level: LogLevel
+) -> None:
+    app = load_app(spec)
+    _check(app, count)
+    start_logging(log_level)
+    with tempfile.TemporaryDirectory(prefix="wakeq-ports-") as ports:
+        command = own_command("run", spec, "--log-level", log_level)
+        if port is not None:
+            command += ["--port", "0", "--port-folder", ports]
+        # Python would trust its cached bytecode after two edits in one second.
+        env = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"} if reload else None
+        supervisor = Supervisor(command, grace=time_to_stop(app), env=env)
+        if port is not None:
+            from wakeq.cli.health import ManyProcesses, start_server
+
+            start_server(ManyProcesses(supervisor, Path(ports)), host, port)
+        group = _ProcessGroup(supervisor, count, reload)
+        run_until_signalled(group.serve, group.stop)
+
+
+def _check(app: Listener, count: int) -> None:
+    """Refuse once, before any child starts, what would go wrong in each of them."""
+    description = app.describe()
+    description.check()
+    subscription = getattr(description.read_settings().bus, "subscription", None)
+    if count > 1 and subscription and not all(queue.options.poll for queue in description.queues):
+        raise CommandError(
+            f"Processes that share the subscription {subscription!r} take each other's triggers: "
+            "leave out subscription=, or give every handler poll="
+        )
+
+
+class _ProcessGroup:
+    def __init__(self, supervisor: Supervisor, count: int, reload: bool) -> None:
+        self._supervisor, self._count, self._reload = supervisor, count, reload
+        self._stopping = asyncio.Event()
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    async def serve(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._supervisor.scale(self._count)
+        try:
+            await (self._restart_on_changes() if self._reload else self._stopping.wait())
+        finally:
+            await self._supervisor.close()
+
+    def stop(self) -> None:
+        if self._loop:
+            call_on(self._loop, self._stopping.set)
+        else:
+            self._stopping.set()
+
+    async def _restart_on_changes(self) -> None:
+        from watchfiles import PythonFilter, awatch
+
+        logging.getLogger("watchfiles").setLevel(logging.WARNING)
+        async for changes in awatch(
+            ".",
+            watch_filter=PythonFilter(),
+            stop_event=self._stopping,
+            ignore_permission_denied=True,
+        ):
+            log.info("%s changed; restarting", printable(os.path.relpath(min(changes)[1])))
+            await self._supervisor.close()
+            if not self._stopping.is_set():
+                self._supervisor.scale(self._count)

@@ -1,23 +1,27 @@
-"""What the commands share: settings, failures, logging, and loading `worker:app`."""
+"""What the commands share: settings, queues by name, logging, and loading `worker:app`."""
 
-import contextlib
 import functools
 import importlib
 import inspect
+import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from wakeq._import_names import NameTaken, check_import_names
+from pubsub.codec import RawJson
+from pubsub.queue import Queue
+from pubsub.stores.base import Storage
+from pubsub.stores.embedded import FolderStorage
+from triggers.errors import WakeqError
+from wakeq._import_names import check_import_names
+from wakeq.cli import output
 
 if TYPE_CHECKING:
     from listener.app import Listener
-    from pubsub.queue import Queue
-    from pubsub.stores.base import Storage
 
 _SETTINGS = {
     "storage": "A connection string, an account URL or a folder.",
@@ -27,10 +31,10 @@ _SETTINGS = {
 _flags_given: list[str] = []
 
 FIRST_ANSWER = 2
-"""Seconds of retries for a command's first request: a wrong address is likelier than a blip."""
+"""Seconds of retries for a command's first request, which most often fails for a wrong address."""
 
 
-class Failure(Exception):
+class CommandError(WakeqError):
     """An expected failure: one line on standard error, and exit code 1."""
 
 
@@ -55,9 +59,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def configured(**arguments: Any) -> None:
-        import logging
-
-        # A failure gets its one line. Only commands that start logging show what led up to it.
+        # Keep warnings off standard error, unless the command calls `start_logging`.
         for library in ("wakeq", "azure"):
             logging.getLogger(library).addHandler(logging.NullHandler())
         for name in _SETTINGS:
@@ -80,59 +82,27 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     return configured
 
 
-@contextlib.contextmanager
-def reporting_failures() -> Iterator[None]:
-    """Turn an expected failure into one line. Anything else keeps its traceback."""
-    try:
-        yield
-    except NameTaken as error:
-        sys.exit(f"wakeq: {error}")
-    except typer.Abort:
-        sys.exit("wakeq: Stopped; nothing was changed")
-    except Exception as error:
-        from triggers._runtime.text import printable
-        from triggers.errors import Unavailable, WakeqError
-
-        if isinstance(error, typer.TyperException):
-            text, code = f"{error.format_message()} (see --help)", error.exit_code
-        elif isinstance(error, Unavailable):
-            text, code = f"{str(error).rstrip('.')}. `wakeq doctor` checks the settings", 1
-        elif isinstance(error, Failure | WakeqError | OSError):
-            text, code = str(error), 1
-        else:
-            raise
-        without_keys = str(WakeqError(text))
-        print(f"wakeq: {printable(without_keys)}", file=sys.stderr)
-        sys.exit(code)
-
-
-def named_queue(name: str, **options: Any) -> "Queue[Any]":
+def named_queue(name: str, **options: Any) -> Queue[Any]:
     """A queue whose items are JSON text, untouched."""
-    from pubsub.codec import RawJson
-    from pubsub.queue import Queue
-
     try:
         return Queue(name, RawJson, **options)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
 
 
-def no_queue(name: str) -> Failure:
-    return Failure(f"There is no queue {name!r}; check its name and WAKEQ_STORAGE")
+def no_queue(name: str) -> CommandError:
+    return CommandError(f"There is no queue {name!r}; check its name and WAKEQ_STORAGE")
 
 
-def require_store(storage: "Storage") -> None:
-    """For commands that only look or repair, which must not make a store of a mistyped folder."""
-    from pubsub.stores.embedded import FolderStorage
+def require_store(storage: Storage) -> None:
+    """Refuse a folder that has no store, since opening a mistyped one would create it."""
     from pubsub.stores.sqlite.database import FILE_NAME
 
     if isinstance(storage, FolderStorage) and not (storage.folder / FILE_NAME).exists():
-        raise Failure(f"There are no queues in {storage.folder}; check WAKEQ_STORAGE")
+        raise CommandError(f"There are no queues in {storage.folder}; check WAKEQ_STORAGE")
 
 
 def report(as_json: bool, sentence: str, **facts: object) -> None:
-    from wakeq.cli import output
-
     if as_json:
         output.print_json(facts)
     else:
@@ -142,7 +112,7 @@ def report(as_json: bool, sentence: str, **facts: object) -> None:
 def confirm(question: str, yes: bool) -> None:
     if not yes:
         if not sys.stdin.isatty():
-            raise Failure(f"{question} There is no terminal to ask on: pass --yes")
+            raise CommandError(f"{question} There is no terminal to ask on: pass --yes")
         typer.confirm(question, abort=True, err=True)
 
 
@@ -152,8 +122,6 @@ def counted(number: int, noun: str) -> str:
 
 def start_logging(level: LogLevel = LogLevel.INFO) -> None:
     """Log to standard error, unless the application has set up logging of its own."""
-    import logging
-
     logging.basicConfig(
         level=max(logging.INFO, logging.getLevelNamesMapping()[level.name]),
         format="%(asctime)s %(levelname)s %(name)s[%(process)d] %(message)s",
@@ -168,33 +136,35 @@ def own_command(*arguments: str) -> list[str]:
 
 
 def time_to_stop(app: "Listener") -> float:
-    """After its handlers, a listener still settles messages and runs its hooks."""
-    return app._plan.shutdown_timeout + 15
+    """Seconds to wait before a kill. A listener's hooks still run after its `shutdown_timeout`."""
+    return app.describe().shutdown_timeout + 15
 
 
 def load_app(spec: str) -> "Listener":
     """Import `worker:app` from the current folder. The module's own errors keep their traceback."""
-    from listener.app import Listener
+    from listener.app import Listener  # Commands that load no app start faster without it.
 
     source, colon, attribute = spec.partition(":")
     name = source.removesuffix(".py").removeprefix("./").replace("/", ".").replace("\\", ".")
     attribute = attribute if colon else "app"
     if not all(name.split(".")) or not attribute.isidentifier():
-        raise Failure(f"{spec!r} names no listener: give a module and a variable, as in worker:app")
+        raise CommandError(
+            f"{spec!r} names no listener: give a module and a variable, as in worker:app"
+        )
     check_import_names([os.getcwd()])
     sys.path.insert(0, os.getcwd())
     try:
         module = importlib.import_module(name)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
-            raise Failure(f"There is no module {name!r} here or on Python's path") from None
+            raise CommandError(f"There is no module {name!r} here or on Python's path") from None
         raise ImportError(f"module {name!r} failed to load; the cause is above") from error
     app = getattr(module, attribute, None)
     if not isinstance(app, Listener):
         found = [key for key, value in vars(module).items() if isinstance(value, Listener)]
         hint = f"try {name}:{found[0]}" if found else f"add `{attribute} = Listener()` to it"
-        raise Failure(f"Module {name!r} has no Listener named {attribute!r}: {hint}")
+        raise CommandError(f"Module {name!r} has no Listener named {attribute!r}: {hint}")
     for setting in _flags_given:
-        if app._options.get(setting) is not None:
-            raise Failure(f"{spec} passes {setting}= in its code, so --{setting} cannot apply")
+        if app.describe().arguments.get(setting) is not None:
+            raise CommandError(f"{spec} passes {setting}= in its code, so --{setting} cannot apply")
     return app

@@ -1,4 +1,4 @@
-"""Serves /health and /metrics from what listeners already know, so neither asks storage."""
+"""Serves /health and /metrics from what listeners already know, without a storage request."""
 
 import contextlib
 import json
@@ -6,7 +6,7 @@ import os
 import socket
 import socketserver
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from http.client import HTTPConnection, HTTPException
@@ -14,16 +14,16 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any, Protocol
 
-from prometheus_client import generate_latest
+from prometheus_client import REGISTRY, Histogram, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
 
+from listener import telemetry
 from listener.app import Listener
 from listener.scaling.supervisor import Supervisor
 from triggers._runtime.log import get_logger
 from triggers._runtime.loop_thread import call_on
-from wakeq.cli.prometheus import export_to_prometheus
-from wakeq.cli.shared import Failure
+from wakeq.cli.shared import CommandError
 
 log = get_logger("wakeq.run")
 
@@ -110,12 +110,12 @@ class ManyProcesses:
             return None
 
 
-def serve_endpoints(source: Source, host: str, port: int, port_folder: Path | None = None) -> None:
+def start_server(source: Source, host: str, port: int, port_folder: Path | None = None) -> None:
     """Serve on a thread for as long as the process lives."""
     try:
         server = _Server(source, host, port)
     except (OSError, UnicodeError) as error:
-        raise Failure(f"Cannot serve on {host} port {port}: {error}") from None
+        raise CommandError(f"Cannot serve on {host} port {port}: {error}") from None
     port = server.server_address[1]
     if port_folder:
         (port_folder / str(os.getpid())).write_text(str(port))
@@ -167,3 +167,32 @@ class _Request(BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *args: object) -> None:
         """No line for each request."""
+
+
+def export_to_prometheus() -> None:
+    """Add them to the default registry, beside the process's and the application's own."""
+    latency = Histogram(
+        "wakeq_latency_seconds",
+        telemetry.LATENCY_MEANING,
+        _labels(telemetry.about("")),
+        buckets=telemetry.LATENCY_BUCKETS,
+    )
+    telemetry.latency_observers.append(
+        lambda queue, seconds: latency.labels(*telemetry.about(queue).values()).observe(seconds)
+    )
+    REGISTRY.register(_Collector())
+
+
+class _Collector:
+    def collect(self) -> Iterator[Metric]:
+        for metric in telemetry.observed_metrics():
+            name = metric.name.replace(".", "_")
+            kind, suffix = ("counter", "_total") if metric.is_counter else ("gauge", "")
+            family = Metric(name, metric.meaning, kind)
+            for seen in metric.read():
+                family.add_sample(name + suffix, _labels(seen.attributes or {}), seen.value)
+            yield family
+
+
+def _labels(attributes: Mapping[str, object]) -> dict[str, str]:
+    return {name.replace(".", "_"): str(value) for name, value in attributes.items()}
