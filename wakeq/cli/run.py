@@ -1,6 +1,5 @@
 """`wakeq run`: serves a listener, in this process or in several."""
 
-import asyncio
 import logging
 import os
 import signal
@@ -12,9 +11,9 @@ import typer
 
 from listener.app import Listener
 from listener.scaling.supervisor import Supervisor
-from triggers._runtime.lifecycle import run_until_signalled
+from triggers._runtime.lifecycle import Lifecycle, run_until_signalled
 from triggers._runtime.log import get_logger
-from triggers._runtime.loop_thread import call_on
+from triggers._runtime.tasks import Tasks
 from triggers._runtime.text import printable
 from wakeq.cli.shared import (
     AppSpec,
@@ -84,8 +83,10 @@ def _run_processes(
             from wakeq.cli.health import ManyProcesses, start_server
 
             start_server(ManyProcesses(supervisor, Path(ports)), host, port)
-        group = _ProcessGroup(supervisor, count, reload)
-        run_until_signalled(group.serve, group.stop)
+        lifecycle = Lifecycle()
+        run_until_signalled(
+            lambda: _supervise(supervisor, count, reload, lifecycle), lifecycle.stop
+        )
 
 
 def _check(app: Listener, count: int) -> None:
@@ -100,37 +101,26 @@ def _check(app: Listener, count: int) -> None:
         )
 
 
-class _ProcessGroup:
-    def __init__(self, supervisor: Supervisor, count: int, reload: bool) -> None:
-        self._supervisor, self._count, self._reload = supervisor, count, reload
-        self._stopping = asyncio.Event()
-        self._loop: asyncio.AbstractEventLoop | None = None
+async def _supervise(
+    supervisor: Supervisor, count: int, reload: bool, lifecycle: Lifecycle
+) -> None:
+    tasks = Tasks(lifecycle.fail)
+    supervisor.scale(count)
+    if reload:
+        tasks.spawn(_restart_on_changes(supervisor, count))
+    try:
+        await lifecycle.wait()
+    finally:
+        await tasks.cancel()
+        await supervisor.close()
+    lifecycle.raise_failure()
 
-    async def serve(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._supervisor.scale(self._count)
-        try:
-            await (self._restart_on_changes() if self._reload else self._stopping.wait())
-        finally:
-            await self._supervisor.close()
 
-    def stop(self) -> None:
-        if self._loop:
-            call_on(self._loop, self._stopping.set)
-        else:
-            self._stopping.set()
+async def _restart_on_changes(supervisor: Supervisor, count: int) -> None:
+    from watchfiles import PythonFilter, awatch
 
-    async def _restart_on_changes(self) -> None:
-        from watchfiles import PythonFilter, awatch
-
-        logging.getLogger("watchfiles").setLevel(logging.WARNING)
-        async for changes in awatch(
-            ".",
-            watch_filter=PythonFilter(),
-            stop_event=self._stopping,
-            ignore_permission_denied=True,
-        ):
-            log.info("%s changed; restarting", printable(os.path.relpath(min(changes)[1])))
-            await self._supervisor.close()
-            if not self._stopping.is_set():
-                self._supervisor.scale(self._count)
+    logging.getLogger("watchfiles").setLevel(logging.WARNING)
+    async for changes in awatch(".", watch_filter=PythonFilter(), ignore_permission_denied=True):
+        log.info("%s changed; restarting", printable(os.path.relpath(min(changes)[1])))
+        await supervisor.close()
+        supervisor.scale(count)
