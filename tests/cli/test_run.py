@@ -72,6 +72,21 @@ def test_health_and_metrics_make_no_storage_request(proxy, write_worker, folder,
         assert proxy.requests() == before
 
 
+def test_a_blocked_event_loop_is_reported_as_stuck(embedded, write_worker, queue_name):
+    write_worker()
+    with open("worker.py", "a") as worker:
+        worker.write("@app.on(Queue('blocking'))\nasync def block(item):\n")
+        worker.write("    print('blocked', flush=True)\n    input()\n")
+    publish("blocking", 1)
+    with Running("run", "worker:app", "--port", 0) as running:
+        port = port_of(running)
+        running.saying("blocked")
+        status, body = get(port, "/health")
+        assert (status, json.loads(body)["status"]) == (503, "stuck")
+        running.send("\n")
+        wait_until(lambda: health(port)["status"] == "ok")
+
+
 def test_metrics_are_served_beside_a_users_own_provider(embedded, write_worker, folder, queue_name):
     write_worker()
     with open("worker.py", "a") as worker:

@@ -1,19 +1,16 @@
 """Serves /health and /metrics from what listeners already know, without a storage request."""
 
-import contextlib
+import asyncio
 import json
 import os
 import socket
-import socketserver
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from http.client import HTTPConnection, HTTPException
-from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any, Protocol
 
+from aiohttp import ClientError, ClientSession, ClientTimeout, TCPConnector, web
 from prometheus_client import REGISTRY, Histogram, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
@@ -21,45 +18,94 @@ from prometheus_client.parser import text_string_to_metric_families
 from listener import telemetry
 from listener.app import Listener
 from listener.scaling.supervisor import Supervisor
+from triggers._runtime.forks import never_finalize
 from triggers._runtime.log import get_logger
-from triggers._runtime.loop_thread import call_on
+from triggers._runtime.pool import ThreadPool
+from triggers._runtime.tasks import all_of
 from wakeq.cli.shared import CommandError
 
 log = get_logger("wakeq.run")
 
 _LOOP_TIMEOUT = 3
 _CHILD_TIMEOUT = _LOOP_TIMEOUT + 1
-_SERVING = ("ok", "degraded")
+_IDLE_CONNECTION_TIMEOUT = 10
+_HEALTHY = ("ok", "degraded")
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Source(Protocol):
-    def health(self) -> dict[str, Any]:
-        """Has a "status", which is one of `_SERVING` while work gets done."""
+    """What the server reports on: this process, or its children."""
 
-    def metrics(self) -> bytes: ...
+    async def health(self) -> dict[str, Any]:
+        """Has a "status", which is one of `_HEALTHY` while work gets done."""
+
+    async def metrics(self) -> bytes: ...
+
+
+def start_server(source: Source, host: str, port: int, port_folder: Path | None = None) -> None:
+    """Serve for as long as the process lives. A child writes its port to `port_folder`."""
+    ipv6 = ":" in host
+    try:
+        listening = socket.create_server(
+            (host, port),
+            family=socket.AF_INET6 if ipv6 else socket.AF_INET,
+            dualstack_ipv6=ipv6 and socket.has_dualstack_ipv6(),
+        )
+    except (OSError, TypeError) as error:  # A host name that cannot be encoded is a TypeError.
+        raise CommandError(f"Cannot serve on {host} port {port}: {error}") from None
+    port = listening.getsockname()[1]
+    # The server has a loop of its own, so that it can report that the listener's is stuck.
+    loop = asyncio.new_event_loop()
+    loop.set_default_executor(ThreadPool(name="wakeq-http"))
+    never_finalize(loop)
+    loop.run_until_complete(_serve(source, listening))
+    threading.Thread(target=loop.run_forever, name="wakeq-http", daemon=True).start()
+    if port_folder:
+        (port_folder / str(os.getpid())).write_text(str(port))
+    else:
+        shown = f"[{host}]" if ipv6 else host
+        log.info("Serving /health and /metrics on http://%s:%d", shown, port)
+
+
+async def _serve(source: Source, listening: socket.socket) -> None:
+    async def health(request: web.Request) -> web.Response:
+        report = await source.health()
+        return web.Response(
+            status=200 if report["status"] in _HEALTHY else 503,
+            body=json.dumps(report).encode() + b"\n",
+            content_type="application/json",
+        )
+
+    async def metrics(request: web.Request) -> web.Response:
+        return web.Response(body=await source.metrics(), headers={"Content-Type": _METRICS_TYPE})
+
+    async def other(request: web.Request) -> web.Response:
+        return web.Response(status=404, text="Try /health or /metrics\n")
+
+    app = web.Application()
+    app.add_routes(
+        [web.get("/health", health), web.get("/metrics", metrics), web.get("/{path:.*}", other)]
+    )
+    runner = web.AppRunner(app, access_log=None, keepalive_timeout=_IDLE_CONNECTION_TIMEOUT)
+    await runner.setup()
+    await web.SockSite(runner, listening).start()
 
 
 class OneProcess:
     def __init__(self, app: Listener) -> None:
         self._app = app
-        export_to_prometheus()
+        _export_to_prometheus()
 
-    def health(self) -> dict[str, Any]:
-        serving, queues = self._app._serving, [q.query_state() for q in self._app.queues]
-        if not (serving and serving.started):
-            status = "starting"
-        elif serving.stopping.is_set():
-            status = "stopping"
-        else:
-            answered = threading.Event()
-            call_on(serving.loop, answered.set)
+    async def health(self) -> dict[str, Any]:
+        status: str = await asyncio.to_thread(self._app.status, _LOOP_TIMEOUT)
+        queues = [queue.query_state() for queue in self._app.queues]
+        if status == "running":
             status = "degraded" if any(queue.link == "down" for queue in queues) else "ok"
-            status = status if answered.wait(_LOOP_TIMEOUT) else "stuck"
         return {"status": status, "pid": os.getpid(), "queues": list(map(asdict, queues))}
 
-    def metrics(self) -> bytes:
-        return generate_latest()
+    async def metrics(self) -> bytes:
+        # The application's own collectors may be slow, and must not hold up /health.
+        return await asyncio.to_thread(generate_latest)
 
 
 class ManyProcesses:
@@ -68,109 +114,59 @@ class ManyProcesses:
     def __init__(self, supervisor: Supervisor, port_folder: Path) -> None:
         self._supervisor, self._port_folder = supervisor, port_folder
 
-    def health(self) -> dict[str, Any]:
-        processes = [json.loads(answer) for answer in self._ask_all("/health").values()]
+    async def health(self) -> dict[str, Any]:
+        processes = [json.loads(answer) for answer in (await self._ask_all("/health")).values()]
         statuses, wanted = [process["status"] for process in processes], self._supervisor.wanted
-        status = "degraded" if set(statuses) & set(_SERVING) else "down"
+        status = "degraded" if set(statuses) & set(_HEALTHY) else "down"
         status = "ok" if 0 < wanted <= statuses.count("ok") else status
         return {"status": status, "wanted": wanted, "processes": processes}
 
-    def metrics(self) -> bytes:
-        return generate_latest(self)
+    async def metrics(self) -> bytes:
+        answers = await self._ask_all("/metrics")
+        return await asyncio.to_thread(generate_latest, _ChildrenCollector(answers))
+
+    async def _ask_all(self, path: str) -> dict[int, str]:
+        pids = list(self._supervisor.pids)
+        async with ClientSession(
+            connector=TCPConnector(limit=0), timeout=ClientTimeout(_CHILD_TIMEOUT)
+        ) as session:
+            answers = await all_of([self._ask(session, pid, path) for pid in pids])
+        return {pid: answer for pid, answer in zip(pids, answers, strict=True) if answer}
+
+    async def _ask(self, session: ClientSession, pid: int, path: str) -> str | None:
+        """None from a child that is starting, has gone, or failed to answer."""
+        try:
+            port = int((self._port_folder / str(pid)).read_text())
+            async with session.get(f"http://127.0.0.1:{port}{path}") as response:
+                return None if response.status == 500 else await response.text()
+        except (OSError, ValueError, ClientError):
+            return None
+
+
+class _ChildrenCollector:
+    """Merges the children's metrics, and labels each sample with its process."""
+
+    def __init__(self, answers: dict[int, str]) -> None:
+        self._answers = answers
 
     def collect(self) -> Iterable[Metric]:
-        answers = self._ask_all("/metrics")
         merged: dict[str, Metric] = {}
-        for pid, text in answers.items():
+        for pid, text in self._answers.items():
             for family in text_string_to_metric_families(text):
                 blank = Metric(family.name, family.documentation, family.type)
                 merged.setdefault(family.name, blank).samples += [
                     sample._replace(labels=sample.labels | {"process": str(pid)})
                     for sample in family.samples
                 ]
-        alive = GaugeMetricFamily("wakeq_processes", "Processes that answered", len(answers))
+        alive = GaugeMetricFamily("wakeq_processes", "Processes that answered", len(self._answers))
         return [alive, *merged.values()]
 
-    def _ask_all(self, path: str) -> dict[int, str]:
-        pids = list(self._supervisor.pids)
-        with ThreadPoolExecutor(max(1, len(pids))) as pool:
-            answers = pool.map(lambda pid: self._ask(pid, path), pids)
-            return {pid: answer for pid, answer in zip(pids, answers, strict=True) if answer}
 
-    def _ask(self, pid: int, path: str) -> str | None:
-        """None from a child that is starting, or has gone."""
-        try:
-            port = int((self._port_folder / str(pid)).read_text())
-            with contextlib.closing(
-                HTTPConnection("127.0.0.1", port, timeout=_CHILD_TIMEOUT)
-            ) as child:
-                child.request("GET", path)
-                return child.getresponse().read().decode()
-        except (OSError, ValueError, HTTPException):
-            return None
+def _export_to_prometheus() -> None:
+    """Add the listener's metrics to the default registry, beside the application's own.
 
-
-def start_server(source: Source, host: str, port: int, port_folder: Path | None = None) -> None:
-    """Serve on a thread for as long as the process lives."""
-    try:
-        server = _Server(source, host, port)
-    except (OSError, UnicodeError) as error:
-        raise CommandError(f"Cannot serve on {host} port {port}: {error}") from None
-    port = server.server_address[1]
-    if port_folder:
-        (port_folder / str(os.getpid())).write_text(str(port))
-    else:
-        shown = f"[{host}]" if ":" in host else host
-        log.info("Serving /health and /metrics on http://%s:%d", shown, port)
-    threading.Thread(
-        target=server.serve_forever, args=[3600], name="wakeq-http", daemon=True
-    ).start()
-
-
-class _Server(socketserver.ThreadingTCPServer):
-    allow_reuse_address = os.name == "posix"  # On Windows it would share a port that is in use.
-    daemon_threads = True
-
-    def __init__(self, source: Source, host: str, port: int) -> None:
-        self.source = source
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        super().__init__((host, port), _Request)
-
-    def handle_error(self, request: object, client_address: object) -> None:
-        log.debug("A request for health or metrics failed", exc_info=True)
-
-
-class _Request(BaseHTTPRequestHandler):
-    server: _Server
-    timeout = 10
-
-    def do_GET(self) -> None:
-        path, source = self.path.partition("?")[0], self.server.source
-        if path == "/metrics":
-            self._answer(200, _METRICS_TYPE, source.metrics())
-        elif path == "/health":
-            health = source.health()
-            status = 200 if health["status"] in _SERVING else 503
-            self._answer(status, "application/json", json.dumps(health).encode() + b"\n")
-        else:
-            self._answer(404, "text/plain", b"Try /health or /metrics\n")
-
-    do_HEAD = do_GET
-
-    def _answer(self, status: int, content_type: str, body: bytes) -> None:
-        self.send_response(status)
-        self.send_header("Content-Type", content_type)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, format: str, *args: object) -> None:
-        """No line for each request."""
-
-
-def export_to_prometheus() -> None:
-    """Add them to the default registry, beside the process's and the application's own."""
+    This does not use OpenTelemetry's SDK, whose version and provider the application chooses.
+    """
     latency = Histogram(
         "wakeq_latency_seconds",
         telemetry.LATENCY_MEANING,
@@ -180,10 +176,10 @@ def export_to_prometheus() -> None:
     telemetry.latency_observers.append(
         lambda queue, seconds: latency.labels(*telemetry.about(queue).values()).observe(seconds)
     )
-    REGISTRY.register(_Collector())
+    REGISTRY.register(_ListenerCollector())
 
 
-class _Collector:
+class _ListenerCollector:
     def collect(self) -> Iterator[Metric]:
         for metric in telemetry.observed_metrics():
             name = metric.name.replace(".", "_")
