@@ -1,48 +1,87 @@
+import asyncio
+import itertools
 import json
-import math
 
+import pytest
+
+from listener.testing.virtual_loop import VirtualLoop
 from pubsub import Admin, Depth, Publisher, Queue
 from tests.cli.command import Running, wakeq, wakeq_json
 from tests.support.waiting import wait_until
-from wakeq.cli.top import Gauge
-
-EMPTY, STOCKED = Depth(0, 0, 0, 1), Depth(5, 5, 0, 1)
-
-
-def count(gauge, depth, link_is_up=True):
-    now = max(0, gauge.count_at)
-    gauge.begin_count(now)
-    gauge.end_count(depth, link_is_up=link_is_up, now=now)
-    return now
+from triggers import CloudQueueWorkDetectedTriggerEvent, LinkDown, LinkUp, Unavailable
+from triggers._runtime.clock import monotonic
+from wakeq.cli.top import DepthMonitor
 
 
-def test_an_empty_queue_is_counted_again_only_when_the_links_cover_has_ended():
-    gauge = Gauge()
-    gauge.link_changed(0)
-    assert [count(gauge, EMPTY), count(gauge, EMPTY), gauge.count_at] == [0, 10, math.inf]
+def trigger(**fields):
+    return CloudQueueWorkDetectedTriggerEvent(storage_account="a", queue_name="jobs", **fields)
+
+
+def follow(events, messages=lambda at: 0):
+    """Two virtual minutes. Gives the times at which counts began, and whether they came to rest."""
+    counts = []
+
+    async def main():
+        began = monotonic()
+
+        class SlowAdmin:
+            async def depth(self, queue):
+                counts.append(at := round(monotonic() - began, 1))
+                await asyncio.sleep(0.2)
+                return Depth(messages(at), 0, 0, 1)
+
+        monitor = DepthMonitor(SlowAdmin(), Queue("jobs"), lambda: None)
+        running = asyncio.create_task(monitor.run())
+        for at, event in ({0: LinkUp()} | events).items():
+            await asyncio.sleep(began + at - monotonic())
+            monitor.on_event(event, monotonic())
+        await asyncio.sleep(began + 120 - monotonic())
+        running.cancel()
+        return monitor.at_rest
+
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        return counts, runner.run(main())
+
+
+def gaps(counts, since=0):
+    return [round(b - a, 1) for a, b in itertools.pairwise(counts) if a >= since]
+
+
+def test_an_empty_queue_rests_once_the_links_cover_has_ended():
+    counts, at_rest = follow({})
+    assert at_rest and 10 <= counts[-1] <= 11 and len(counts) <= 7
 
 
 def test_counting_goes_on_through_a_cover_and_until_the_drain_has_ended():
-    gauge = Gauge()
-    gauge.trigger(2, 0)
-    depths = [EMPTY, EMPTY, *[STOCKED] * 5, EMPTY]
-    assert [count(gauge, depth) for depth in depths] == [0, 1, 2, 3, 5, 9, 17, 25]
-    assert gauge.at_rest
+    counts, at_rest = follow({20: trigger(cover=2)}, lambda at: 5 if 22 <= at < 60 else 0)
+    assert at_rest and 20 in counts and counts[-2] < 60 <= counts[-1]
+    assert min(gaps(counts)) >= 1 and 4 < max(gaps(counts, since=20)) <= 8.2
 
 
-def test_a_trigger_during_a_count_causes_another():
-    gauge = Gauge()
-    gauge.begin_count(0)
-    gauge.trigger(0, 0.1)
-    gauge.end_count(EMPTY, link_is_up=True, now=0.2)
-    assert gauge.count_at == 1
+def test_a_changing_depth_is_counted_each_second():
+    counts, _ = follow({20: trigger()}, lambda at: 200 - int(at) if at >= 20 else 0)
+    assert set(gaps(counts, since=20)) == {1}
 
 
-def test_counting_never_rests_on_a_failure_or_a_broken_link():
-    for depth, link_is_up in (None, True), (EMPTY, False):
-        gauge = Gauge()
-        count(gauge, depth, link_is_up)
-        assert not gauge.at_rest
+def test_triggers_during_a_count_cause_one_more():
+    counts, at_rest = follow({20: trigger(), 20.1: trigger(), 20.15: trigger()})
+    assert at_rest and [at for at in counts if at >= 20] == [20, 21]
+
+
+def test_delayed_work_is_counted_at_once():
+    assert 20 in follow({20: trigger(due_in=600)})[0]
+
+
+def unavailable(at):
+    raise Unavailable("down")
+
+
+@pytest.mark.parametrize(
+    "case", [({}, unavailable), ({20: LinkDown(reason="cut")},)], ids=["storage", "link"]
+)
+def test_counting_never_rests_on_a_failure_or_a_broken_link(case):
+    counts, at_rest = follow(*case)
+    assert not at_rest and counts[-1] > 110 and min(gaps(counts)) >= 1
 
 
 def test_top_follows_a_drain_and_then_asks_storage_nothing(env, queue_name, request, monkeypatch):

@@ -16,11 +16,10 @@ from pubsub.settings import Options, read_settings
 from pubsub.stores.embedded import FolderStorage
 from triggers import CloudQueueWorkDetectedTriggerEvent, LinkDown, LinkUp, Unavailable, WakeqError
 from triggers._runtime.clock import monotonic
-from triggers._runtime.tasks import Tasks
 from triggers._runtime.text import printable
-from triggers.channel import Channel, Reception
-from triggers.events import queue_subject
+from triggers.channel import Channel
 from triggers.observers import ObserverSet
+from triggers.router import TriggerRouter
 from triggers.servicebus import ServiceBusAddress
 from wakeq._import_names import NameTaken, check_import_names
 from wakeq.cli import output
@@ -75,8 +74,7 @@ class Doctor:
         self._options, self._on_finding = options.copy(), on_finding
         self._options["create"] = True
         self._queue = named_queue(f"wakeq-doctor-{os.urandom(6).hex()}")
-        self._heard: asyncio.Queue[object] = asyncio.Queue()
-        self._listening = Tasks(self._heard.put_nowait)
+        self._events: asyncio.Queue[object] = asyncio.Queue()
         self._queue_exists = False
         self.findings: list[Finding] = []
 
@@ -89,14 +87,12 @@ class Doctor:
             await self._check("blobs", self._blobs, _STORAGE_FIX, "" if storage_works else "queues")
             bus_works = True
             if channel := self._connection.channel:
-                bus_works = await self._check(
-                    "subscribe", lambda: self._subscribe(channel), _BUS_FIX
-                )
+                bus_works = await self._check("subscribe", self._subscribe, _BUS_FIX)
                 bus_works &= await self._check("send", lambda: self._send(channel), _BUS_FIX)
             needs = "queues" if not storage_works else "" if bus_works else "the bus"
             await self._check("round trip", self._round_trip, _BUS_FIX, needs)
         finally:
-            await self._listening.cancel()
+            await self._router.close()
             if self._queue_exists:
                 await self._check("clean-up", self._drop, _STORAGE_FIX)
             await self._connection.close()
@@ -125,6 +121,7 @@ class Doctor:
     async def _connect(self) -> str:
         settings = read_settings(**self._options)
         self._connection = Connection(settings, Counter())
+        self._router = TriggerRouter(self._connection.bus, ObserverSet(), self._events.put_nowait)
         storage, bus = settings.storage, settings.bus
         where = f"the account {storage.account}"
         if isinstance(storage, FolderStorage):
@@ -154,11 +151,11 @@ class Doctor:
             await blobs.delete(name)
         return "can put, get and delete large items"
 
-    async def _subscribe(self, channel: Channel) -> str:
-        subject = queue_subject(self._connection.settings.storage.account, self._queue.name)
-        reception = Reception(channel.bus, ObserverSet(), lambda: [subject], self._heard.put_nowait)
-        self._listening.spawn(reception.run())
-        await self._hear(LinkUp)
+    async def _subscribe(self) -> str:
+        account = self._connection.settings.storage.account
+        self._router.route(account, self._queue.name, self._events.put_nowait)
+        self._router.start()
+        await self._wait_for(LinkUp)
         return "the link is up"
 
     async def _send(self, channel: Channel) -> str:
@@ -172,7 +169,7 @@ class Doctor:
         connection, began = self._connection, monotonic()
         await AsyncPublisher.borrowing(connection).publish(self._queue, _BODY)
         if connection.channel:
-            await self._hear(CloudQueueWorkDetectedTriggerEvent)
+            await self._wait_for(CloudQueueWorkDetectedTriggerEvent)
         messages = await connection.store.lease(self._queue.name, 1, _TIMEOUT)
         if [wire.decode(message).bodies for message in messages] != [[_BODY]]:
             raise WakeqError("The item did not come back; check what else reads this account")
@@ -183,9 +180,9 @@ class Doctor:
         await self._connection.store.drop(self._queue.name)
         return f"deleted the scratch queue {self._queue.name}"
 
-    async def _hear(self, wanted: type) -> None:
+    async def _wait_for(self, wanted: type) -> None:
         failures = 0
-        while not isinstance(event := await self._heard.get(), wanted):
+        while not isinstance(event := await self._events.get(), wanted):
             if isinstance(event, BaseException):
                 raise event
             if isinstance(event, LinkDown) and (failures := failures + 1) == _LINK_ATTEMPTS:

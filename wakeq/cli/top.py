@@ -6,7 +6,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
@@ -15,18 +15,19 @@ from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
+from listener.options import ReadOptions
+from listener.rules.wake import Found, State, Step, Wake
 from pubsub import AsyncAdmin, Depth, Queue
 from pubsub.connection import Connection
 from pubsub.settings import Settings, read_settings
 from triggers import CloudQueueWorkDetectedTriggerEvent, LinkDown, LinkUp, Unavailable
+from triggers._runtime.backoff import Backoff
 from triggers._runtime.clock import monotonic
-from triggers._runtime.lifecycle import run_until_signalled
-from triggers._runtime.loop_thread import call_on
+from triggers._runtime.lifecycle import Lifecycle, run_until_signalled
 from triggers._runtime.tasks import Signal, Tasks, all_of
 from triggers._runtime.text import printable
-from triggers.channel import Reception
-from triggers.events import MAX_COVER
 from triggers.observers import ObserverSet
+from triggers.router import TriggerRouter, WakeEvent
 from wakeq.cli import output
 from wakeq.cli.shared import (
     FIRST_ANSWER,
@@ -41,7 +42,9 @@ from wakeq.cli.shared import (
 
 _FRAME = 0.1
 _HEADINGS = ["Queue", ">Messages", ">~Items", ">Dead", ">Shards", ">Triggers", "Latest", "Counts"]
-_SHORTEST, _LONGEST = 1.0, 8.0
+_SHORTEST_WAIT, _LONGEST_WAIT = 1.0, 8.0  # Seconds between the counts of one queue.
+_READ_OPTIONS = ReadOptions(idle=Backoff(_SHORTEST_WAIT, _LONGEST_WAIT))
+_TIMER_SLACK = 0.001  # A timer may fire slightly early.
 
 
 def top(
@@ -71,12 +74,23 @@ def top(
     settings = read_settings(**options)
     if not (queues or settings.bus):
         raise CommandError("Name the queues: with --once, or with no bus, no trigger can name them")
-    view = TopView(settings, queues, as_json=as_json)
+    queues = list(dict.fromkeys(queues))
     if once:
         require_store(settings.storage)
-        asyncio.run(view.show_once())
+        asyncio.run(_print_once(settings, queues, as_json))
     else:
-        run_until_signalled(view.show_live, view.stop)
+        view = TopView(settings, queues, as_json=as_json)
+        run_until_signalled(view.serve, view.stop)
+
+
+async def _print_once(settings: Settings, queues: list[str], as_json: bool) -> None:
+    async with AsyncAdmin(storage=settings.storage, bus="none") as admin:
+        depths = await all_of([_depth_of_existing(admin, name) for name in queues])
+    rows = [{"queue": name} | asdict(depth) for name, depth in zip(queues, depths, strict=True)]
+    if as_json:
+        output.print_json({"queues": rows})
+    else:
+        output.console().print(output.table(_HEADINGS[:5], [[*row.values()] for row in rows]))
 
 
 async def _depth_of_existing(admin: AsyncAdmin, name: str) -> Depth:
@@ -85,139 +99,162 @@ async def _depth_of_existing(admin: AsyncAdmin, name: str) -> Depth:
     return await admin.depth(Queue(name))
 
 
+class DepthMonitor:
+    """Keeps one queue's depth up to date. It wakes and sleeps by a listener's rule."""
+
+    def __init__(self, admin: AsyncAdmin, queue: Queue[Any], on_change: Callable[[], None]) -> None:
+        self._admin, self._queue, self._on_change = admin, queue, on_change
+        self._wake = Wake(_READ_OPTIONS, 1, lease=_LONGEST_WAIT, poll=None, now=monotonic())
+        self._woken = Signal()
+        self.depth: Depth | None = None
+        self.problem = ""
+        self.triggers = 0
+        self.latest_trigger = "-"
+
+    @property
+    def at_rest(self) -> bool:
+        return self._wake.state is State.ASLEEP
+
+    def on_event(self, event: WakeEvent, at: float) -> None:
+        if isinstance(event, LinkUp):
+            self._wake.link_up(at)
+        elif isinstance(event, LinkDown):
+            self._wake.link_down(at)
+        else:
+            self.triggers += 1
+            self.latest_trigger = time.strftime("%H:%M:%S")
+            self._wake.trigger(event, at)
+            self._wake.start(at)  # Delayed work is part of the depth, so count that at once too.
+        self._woken.notify()
+
+    async def run(self) -> None:
+        wake = self._wake
+        while True:
+            # A listener would read here. Reporting every read as empty leaves only the counts.
+            while wake.to_read:
+                wake.end_read(wake.begin_read(monotonic()), Found.NOTHING, monotonic())
+            if wake.state is State.WORKING:
+                wake.workers_left()
+            step = wake.step(monotonic())
+            if step is Step.COUNT:
+                await all_of([self._count(), asyncio.sleep(_SHORTEST_WAIT)])
+            elif step is not Step.READ:
+                await self._woken.wait(step + _TIMER_SLACK if step < math.inf else None)
+
+    async def _count(self) -> None:
+        request = self._wake.begin_count(monotonic())
+        try:
+            depth = await self._admin.depth(self._queue)
+        except Unavailable as error:
+            self.problem = str(error)
+            self._wake.end_count(request, None, monotonic())
+        else:
+            self._wake.end_count(request, [depth.messages], monotonic())
+            if depth.messages and depth != self.depth:
+                self._wake.start(monotonic())  # Do not back off while the depth is changing.
+            self.depth, self.problem = depth, ""
+        self._on_change()
+
+
 class TopView:
+    """Follows the bus, keeps a `DepthMonitor` for each queue, and draws them at each change."""
+
     def __init__(self, settings: Settings, queues: list[str], *, as_json: bool) -> None:
-        self._settings, self._as_json = settings, as_json
-        self._gauges = {name: Gauge() for name in queues}
-        self._learns_queues = not queues
-        self._latest_trigger: dict[str, str] = {}
-        self._problems: dict[str, str] = {}
-        self._counting: set[str] = set()
+        self._settings, self._named_queues, self._as_json = settings, queues, as_json
+        self._monitors: dict[str, DepthMonitor] = {}
         self._requests: Counter[str] = Counter()
         self._link = "connecting" if settings.bus else "none"
-        self._changed = Signal()
-        self._stale = True
-        self._stopping = False
-        self._failure: BaseException | None = None
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._link_problem = ""
+        self._link_up_at = -math.inf
+        self._stale = asyncio.Event()
+        self._lifecycle = Lifecycle()
+        self._tasks = Tasks(self._lifecycle.fail)
 
     def stop(self) -> None:
-        self._stopping = True
-        call_on(self._loop, self._changed.notify)
+        self._lifecycle.stop()
 
-    async def show_once(self) -> None:
-        async with AsyncAdmin(storage=self._settings.storage, bus="none") as admin:
-            depths = await all_of([_depth_of_existing(admin, name) for name in self._gauges])
-        rows = [{"queue": n} | asdict(d) for n, d in zip(self._gauges, depths, strict=True)]
-        if self._as_json:
-            output.print_json({"queues": rows})
-        else:
-            output.console().print(output.table(_HEADINGS[:5], [[*row.values()] for row in rows]))
-
-    async def show_live(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        connection, tasks = Connection(self._settings, self._requests), Tasks(self._fail)
-        admin = AsyncAdmin.borrowing(connection)
-        if connection.channel:
-            audience = ObserverSet()
-            audience.subscribe(self._hear, CloudQueueWorkDetectedTriggerEvent, LinkUp, LinkDown)
-            tasks.spawn(Reception(connection.channel.bus, audience).run())
+    async def serve(self) -> None:
+        connection = Connection(self._settings, self._requests)
+        self._admin = AsyncAdmin.borrowing(connection)
+        router = TriggerRouter(connection.bus, ObserverSet(), self._lifecycle.fail, self._on_event)
         try:
-            with self._screen() as draw:
-                while not self._stopping:
-                    wait = self._start_counts(admin, tasks)
-                    if self._stale:
-                        self._stale = False
-                        draw()
-                        await asyncio.sleep(_FRAME)
-                    else:
-                        await self._changed.wait(wait if wait < math.inf else None)
+            self._tasks.spawn(self._keep_drawing())
+            for name in self._named_queues:
+                self._add_queue(name)
+            router.start()
+            await self._lifecycle.wait()
         finally:
-            await tasks.cancel()
+            await router.close()
+            await self._tasks.cancel()
             await connection.close()
-        if self._failure:
-            raise self._failure
+        self._lifecycle.raise_failure()
 
-    def _fail(self, error: BaseException) -> None:
-        self._failure = self._failure or error
-        self.stop()
+    def _add_queue(self, name: str) -> None:
+        monitor = self._monitors[name] = DepthMonitor(self._admin, Queue(name), self._stale.set)
+        if self._link == "up":
+            monitor.on_event(LinkUp(), self._link_up_at)
+        self._tasks.spawn(monitor.run())
 
-    def _note_change(self) -> None:
-        self._stale = True
-        self._changed.notify()
-
-    async def _hear(self, event: BaseModel) -> None:
+    def _on_event(self, event: BaseModel) -> None:
         if isinstance(event, CloudQueueWorkDetectedTriggerEvent):
-            name = event.queue_name
             if event.storage_account != self._settings.storage.account:
                 return
-            if self._learns_queues and name not in self._gauges:
-                with contextlib.suppress(ValueError):  # Anyone on the topic can name anything.
-                    self._gauges[Queue(name).name] = Gauge()
-            if gauge := self._gauges.get(name):
-                gauge.trigger(event.cover, monotonic())
-                self._latest_trigger[name] = time.strftime("%H:%M:%S")
-        else:
-            self._link = "down" if isinstance(event, LinkDown) else "up"
-            self._problems["the bus"] = event.reason if isinstance(event, LinkDown) else ""
-            for gauge in self._gauges.values():
-                gauge.link_changed(monotonic())
-        self._note_change()
+            if not self._named_queues and event.queue_name not in self._monitors:
+                with contextlib.suppress(ValueError):  # A trigger may hold an invalid queue name.
+                    self._add_queue(Queue(event.queue_name).name)
+            if monitor := self._monitors.get(event.queue_name):
+                monitor.on_event(event, monotonic())
+        elif isinstance(event, LinkUp | LinkDown):
+            if isinstance(event, LinkUp):
+                self._link, self._link_problem, self._link_up_at = "up", "", monotonic()
+            else:
+                self._link, self._link_problem = "down", event.reason
+            for monitor in self._monitors.values():
+                monitor.on_event(event, monotonic())
+        self._stale.set()
 
-    def _start_counts(self, admin: AsyncAdmin, tasks: Tasks) -> float:
-        """Gives the time until the next count is due."""
-        now, soonest = monotonic(), math.inf
-        for name, gauge in self._gauges.items():
-            if name not in self._counting:
-                if gauge.count_at <= now:
-                    gauge.begin_count(now)
-                    self._counting.add(name)
-                    tasks.spawn(self._count(admin, name))
-                soonest = min(soonest, gauge.count_at)
-        return soonest - now
-
-    async def _count(self, admin: AsyncAdmin, name: str) -> None:
-        try:
-            depth, self._problems[name] = await admin.depth(Queue(name)), ""
-        except Unavailable as error:
-            depth, self._problems[name] = None, str(error)
-        self._gauges[name].end_count(depth, link_is_up=self._link == "up", now=monotonic())
-        self._counting.remove(name)
-        self._note_change()
+    async def _keep_drawing(self) -> None:
+        with self._screen() as draw:
+            while True:
+                self._stale.clear()
+                draw()
+                await asyncio.sleep(_FRAME)
+                await self._stale.wait()
 
     @contextlib.contextmanager
     def _screen(self) -> Iterator[Callable[[], None]]:
         console = output.console()
         if console.is_interactive and not self._as_json:
             with Live(console=console, auto_refresh=False) as live:
-                yield lambda: live.update(self._picture(), refresh=True)
+                yield lambda: live.update(self._render(), refresh=True)
             return
         printed = None
 
         def print_if_changed() -> None:
             nonlocal printed
-            facts = self._facts()
-            if facts != printed:
-                printed = facts
+            snapshot = self._snapshot()
+            if snapshot != printed:
+                printed = snapshot
                 if self._as_json:
-                    output.print_json(facts | {"requests": self._requests.total()})
+                    output.print_json(snapshot | {"requests": self._requests.total()})
                 else:
-                    console.print(self._picture(), "")
+                    console.print(self._render(), "")
 
         yield print_if_changed
 
-    def _facts(self) -> dict[str, Any]:
+    def _snapshot(self) -> dict[str, Any]:
         queues = [
             {"queue": name}
-            | (asdict(gauge.depth) if gauge.depth else {})
-            | {"triggers": gauge.triggers, "at_rest": gauge.at_rest and name not in self._counting}
-            for name, gauge in sorted(self._gauges.items())
+            | (asdict(monitor.depth) if monitor.depth else {})
+            | {"triggers": monitor.triggers, "at_rest": monitor.at_rest}
+            for name, monitor in sorted(self._monitors.items())
         ]
-        problems = [problem for problem in self._problems.values() if problem]
+        reported = [self._link_problem, *(each.problem for each in self._monitors.values())]
+        problems = [problem for problem in reported if problem]
         return {"link": self._link, "problems": problems, "queues": queues}
 
-    def _picture(self) -> Group:
-        facts = self._facts()
+    def _render(self) -> Group:
+        snapshot = self._snapshot()
         link = {
             "up": Text("following the bus", "green"),
             "connecting": Text("connecting to the bus", "yellow"),
@@ -236,54 +273,14 @@ class TopView:
                 row.get("dead_letters", "?"),
                 row.get("shards", "?"),
                 row["triggers"],
-                self._latest_trigger.get(row["queue"], "-"),
+                self._monitors[row["queue"]].latest_trigger,
                 Text("at rest", "dim") if row["at_rest"] else "running",
             ]
-            for row in facts["queues"]
+            for row in snapshot["queues"]
         ]
         body = (
             output.table(_HEADINGS, rows) if rows else Text("A queue appears at its next trigger")
         )
-        return Group(heading, body, *(Text(printable(text), "red") for text in facts["problems"]))
-
-
-@dataclass
-class Gauge:
-    depth: Depth | None = None
-    triggers: int = 0
-    count_at: float = -math.inf
-    _began: float = -math.inf
-    _covered_until: float = -math.inf
-    _streaming_until: float = -math.inf
-    _wait: float = _SHORTEST
-
-    @property
-    def at_rest(self) -> bool:
-        return self.count_at == math.inf
-
-    def trigger(self, cover: float, now: float) -> None:
-        self.triggers += 1
-        self._streaming_until = max(self._streaming_until, now + cover)
-        self._recount(cover, now)
-
-    def link_changed(self, now: float) -> None:
-        """A publisher may be inside the cover of a trigger that was missed."""
-        self._recount(MAX_COVER, now)
-
-    def begin_count(self, now: float) -> None:
-        self._began, self.count_at = now, math.inf
-
-    def end_count(self, depth: Depth | None, *, link_is_up: bool, now: float) -> None:
-        """`depth` is None if the count failed."""
-        moving = depth not in (None, self.depth) or self._began < self._streaming_until
-        self._wait = _SHORTEST if moving else min(_LONGEST, self._wait * 2)
-        self.depth = depth or self.depth
-        if not (depth and link_is_up) or depth.messages or self._began < self._streaming_until:
-            self.count_at = min(self.count_at, now + self._wait)
-        elif self._began < self._covered_until:
-            self.count_at = min(self.count_at, max(self._covered_until, self._began + _SHORTEST))
-
-    def _recount(self, cover: float, now: float) -> None:
-        self._covered_until = max(self._covered_until, now + cover)
-        self._wait = _SHORTEST
-        self.count_at = min(self.count_at, max(now, self._began + _SHORTEST))
+        return Group(
+            heading, body, *(Text(printable(text), "red") for text in snapshot["problems"])
+        )
