@@ -18,14 +18,13 @@ from wakeq.cli.shared import own_command
 JOBS = Queue("jobs", int)
 WORKER = """
 import os, time
-from listener import Listener
-from pubsub import Queue
+from wakeq import Listener, Queue
 
 app = Listener()
 app.on(Queue("jobs", int))(print)
 
 def scale(instances):
-    os.write(1, f"asked {instances} {time.time()}\\n".encode())  # Whole, among the log's lines.
+    os.write(1, f"asked {instances} {time.time()}\\n".encode())  # One write, so no log line splits it.
 """
 
 

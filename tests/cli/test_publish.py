@@ -5,6 +5,8 @@ import queue
 import re
 import signal
 
+import pytest
+
 from pubsub import Admin, Publisher, Queue
 from pubsub.settings import read_settings
 from tests.cli.command import Running, refusal, wakeq, wakeq_json
@@ -92,3 +94,29 @@ def test_notify_sends_a_trigger(env, queue_name):
         wakeq("notify", queue_name, "--items", 500)
         trigger = heard.get(timeout=20)
     assert (trigger.queue_name, trigger.payload_size, trigger.cover) == (queue_name, 500, 10)
+
+
+def test_headers_go_on_every_item_and_peek_shows_them(embedded):
+    wakeq("publish", "jobs", stdin="0")
+    assert "Headers" not in wakeq("peek", "jobs").stdout
+    wakeq("publish", "jobs", "--header", "tenant=acme", "--header", "query=a=b", stdin="1\n2")
+    headers = {"tenant": "acme", "query": "a=b"}
+    assert [each.get("headers") for each in wakeq_json("peek", "jobs")] == [None, headers, headers]
+    assert wakeq("peek", "jobs").stdout.count('{"tenant":"acme","query":"a=b"}') == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--header", "s3cret"], "NAME=VALUE"),
+        (["--header", "=s3cret"], "must not be empty"),
+        (["--header", "a=s3cret", "--header", "a=2"], "'a' is given twice"),
+        (["--header", "a=" + "s3cret" * 1000], "limit"),
+        (["--header", "a=s3cret", "--format", "json"], "--format json cannot carry headers"),
+    ],
+    ids=["no value", "no name", "twice", "too long", "bare format"],
+)
+def test_a_bad_header_is_refused_before_anything_is_stored(folder, arguments, message):
+    line = refusal("publish", "jobs", "--storage", "./data", *arguments, stdin="1", code=2)
+    assert message in line and "s3cret" not in line
+    assert not (folder / "data").exists()

@@ -18,13 +18,15 @@ HOSTILE = "[bold]:smile:\x1b[2J\x9b\u202e[/nope]"
 LARGE = json.dumps(os.urandom(60_000).hex()).encode()
 
 
-def bury(name, letters, reason="no good"):
+def bury(name, letters, reason="no good", headers=None):
     async def put():
         connection = Connection(read_settings(bus="none"), Counter())
         stored = connection.queue_client(Queue(name))
         await stored.create(0)
         for item_id, body in letters.items():
-            pack = Pack([item_id], 1e9, [body], attempts=5, death=Death(reason, 1e9))
+            pack = Pack(
+                [item_id], 1e9, [body], headers and [headers], attempts=5, death=Death(reason, 1e9)
+            )
             await stored.put_pack(POISON, pack)
         await connection.close()
 
@@ -80,6 +82,14 @@ def test_users_text_reaches_the_terminal_as_text(embedded):
         assert printed.replace("\n", "").isprintable()
     printed = wakeq("dead", "list", "jobs", "--json").stdout
     assert printed.isascii() and json.loads(printed)[0]["item"] == json.loads(body)
+
+
+def test_a_dead_letters_headers_are_shown_as_text(embedded):
+    bury("jobs", {"a": b"1"}, headers={"tenant": HOSTILE})
+    for command in ["dead", "list", "jobs"], ["dead", "show", "jobs", "a"]:
+        printed = wakeq(*command).stdout
+        assert '{"tenant":"[bold]:smile:' in printed and printed.replace("\n", "").isprintable()
+        assert wakeq_json(*command)[0]["headers"] == {"tenant": HOSTILE}
 
 
 def test_a_closed_pipe_is_quiet(embedded):

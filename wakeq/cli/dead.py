@@ -40,7 +40,8 @@ def list_letters(
         output.print_json(list(map(_fields, shown)))
     elif shown:
         rows = [(each.id, each.attempts, output.when(each.died_at), each.reason) for each in shown]
-        output.console().print(output.table(["Id", ">Attempts", "Died", "Reason"], rows))
+        headings = ["Id", ">Attempts", "Died", "Reason"]
+        output.console().print(output.item_table(headings, rows, [each.headers for each in shown]))
     else:
         output.say(f"Queue {queue.name!r} has no dead letters")
     if len(letters) > len(shown):
@@ -66,6 +67,8 @@ def show(name: QueueName, ids: Ids = None, every: Every = False, as_json: AsJson
         output.say(f"enqueued: {output.when(letter.enqueued_at)}")
         output.say(f"died:     {output.when(letter.died_at)}")
         output.say(f"reason:   {letter.reason}")
+        if letter.headers:
+            output.say(f"headers:  {output.headers_text(letter.headers)}")
         missing = letter.blob and not letter.body and f"(its blob {letter.blob} is gone)"
         output.say(f"item:     {missing or output.text_of(letter.body)}")
         output.say()
@@ -123,6 +126,8 @@ def _find(admin: Admin, queue: Queue[Any], ids: list[str]) -> list[DeadLetter]:
 
 def _fields(letter: DeadLetter) -> dict[str, object]:
     names = ("id", "reason", "attempts", "enqueued_at", "died_at")
-    return {name: getattr(letter, name) for name in names} | output.body_fields(
-        letter.body, letter.blob
+    return (
+        {name: getattr(letter, name) for name in names}
+        | output.header_fields(letter.headers)
+        | output.body_fields(letter.body, letter.blob)
     )

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +52,18 @@ def table(headings: Sequence[str], rows: Iterable[Sequence["str | int | Text"]])
     return grid
 
 
+def item_table(
+    headings: Sequence[str],
+    rows: Sequence[Sequence[str | int]],
+    headers: Sequence[Mapping[str, str]],
+) -> "Table":
+    """A table with one row for each item, and a last column of headers if any item has some."""
+    if not any(headers):
+        return table(headings, rows)
+    wider = [(*row, headers_text(each)) for row, each in zip(rows, headers, strict=True)]
+    return table([*headings, "Headers"], wider)
+
+
 def when(moment: datetime) -> str:
     return f"{moment:%Y-%m-%dT%H:%M:%SZ}"
 
@@ -75,6 +87,15 @@ def body_fields(body: bytes, blob: str | None) -> dict[str, object]:
         except ValueError:
             fields["text"] = text_of(body)
     return fields
+
+
+def header_fields(headers: Mapping[str, str]) -> dict[str, object]:
+    return {"headers": dict(headers)} if headers else {}
+
+
+def headers_text(headers: Mapping[str, str]) -> str:
+    """As JSON, in which no value can pass for another header. Empty if there are none."""
+    return orjson.dumps(dict(headers)).decode() if headers else ""
 
 
 def print_json(value: object) -> None:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pubsub import Admin, InvalidItem, NotAnnounced, Publisher, PublishError
+from pubsub.headers import Headers, check_headers
 from pubsub.settings import read_settings
 from triggers import ConfigurationError
 from wakeq.cli import output
@@ -54,6 +55,10 @@ def publish(
     delay: Annotated[
         int, typer.Option(min=0, max=604_800, metavar="SECONDS", help="Hide the items this long.")
     ] = 0,
+    header: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="A header for every item; repeat for more."),
+    ] = None,
     pack: Annotated[bool, typer.Option(help="Put many items in each message.")] = True,
     shards: Shards = None,
     format: Annotated[
@@ -71,6 +76,7 @@ def publish(
     Items are stored exactly as they are written. A bad one stops the load, and the error says
     which line it is on and how many items were stored before it.
     """
+    headers = _parse_headers(header or [], format)
     file = _open(path)
     existing = _existing_shards(name)
     queue = named_queue(name, shards=shards or existing or 1, format=format.value)
@@ -91,7 +97,9 @@ def publish(
             signal.signal(number, interrupt)
         try:
             for burst in reader.bursts():
-                stored += publisher.publish_many(queue, burst, delay=delay, pack=pack)
+                stored += publisher.publish_many(
+                    queue, burst, delay=delay, pack=pack, headers=headers
+                )
         except PublishError as raised:
             stored, error = stored + raised.stored, raised
     problem = _problem(reader, error, queue.name, stored, skip)
@@ -101,6 +109,24 @@ def publish(
         report(as_json, sentence, queue=queue.name, stored=stored, ok=not problem)
     if problem:
         raise CommandError(problem)
+
+
+def _parse_headers(pairs: list[str], format: Format) -> Headers:
+    """No error quotes a value, which may be a secret."""
+    if pairs and format is not Format.WAKEQ:
+        raise typer.BadParameter(f"--format {format} cannot carry headers: leave out one of them")
+    headers: dict[str, str] = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise typer.BadParameter("--header takes NAME=VALUE, as in --header tenant=acme")
+        if name in headers:
+            raise typer.BadParameter(f"the header {name[:50]!r} is given twice")
+        headers[name] = value
+    try:
+        return check_headers(headers)
+    except InvalidItem as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def _problem(

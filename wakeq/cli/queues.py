@@ -49,6 +49,7 @@ def peek(
             output.print_json(
                 [
                     {"id": item.id, "attempts": item.attempts, "enqueued_at": item.enqueued_at}
+                    | output.header_fields(item.headers)
                     | output.body_fields(item.body, item.blob)
                     for item in items
                 ]
@@ -58,7 +59,8 @@ def peek(
                 (i.id, i.attempts, output.when(i.enqueued_at), output.preview(i.body, i.blob))
                 for i in items
             ]
-            output.console().print(output.table(["Id", ">Attempts", "Enqueued", "Item"], rows))
+            headings = ["Id", ">Attempts", "Enqueued", "Item"]
+            output.console().print(output.item_table(headings, rows, [i.headers for i in items]))
         elif hidden := admin.depth(queue).messages:
             output.say(f"Nothing is ready: {counted(hidden, 'message')} delayed or under lease")
         else:
