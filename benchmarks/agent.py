@@ -24,7 +24,7 @@ app = Listener()
 app.on(Queue("jobs", int))(print)
 
 def scale(instances):
-    os.write(1, f"asked {instances} {time.time()}\\n".encode())  # One write, so no log line splits it.
+    os.write(1, f"asked {instances} {time.time()}\\n".encode())  # One write, so it stays whole.
 """
 
 
