@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any, Unpack
 
 from pubsub import wire
-from pubsub.client import AsyncClient, BlockingClient, blocking
+from pubsub.client import AsyncClient
 from pubsub.dead_letters import DeadLetter, DeadLetterScan, letters_in, load_blob, read_leniently
 from pubsub.headers import NO_HEADERS, Headers
 from pubsub.packing import EncodedPack, fit
@@ -15,6 +15,7 @@ from pubsub.queue_client import POISON, TIMEOUT, QueueClient
 from pubsub.settings import Options
 from pubsub.stores.base import MAX_MESSAGES_PER_READ, Message
 from pubsub.wire import Pack
+from triggers._runtime.blocking import BlockingClient, blocking
 from triggers._runtime.clock import Duration, seconds, wall_time
 from triggers._runtime.tasks import all_of
 from triggers.errors import WakeqError
@@ -118,11 +119,12 @@ class AsyncAdmin(AsyncClient):
 
         async def requeue(message: Message, pack: Pack, scan: DeadLetterScan) -> None:
             if pack.death or pack.ids != [message.id]:
-                # It keeps its enqueue time, and is due now.
+                # It keeps its enqueue time. The delay keeps its time as a dead letter out of the
+                # latency metric.
                 waited = max(0, round(wall_time() - pack.enqueued))
                 fresh = replace(pack, attempts=0, crashes=0, death=None, delay=waited)
                 packs = fit(fresh, queue.format)
-            else:  # Bare or unreadable, and put here by another consumer.
+            else:  # Another consumer put this bare or unreadable message here: move it as it is.
                 packs = [EncodedPack(pack, message.text)]
             latest, _ = max(await all_of([sender.put(encoded) for encoded in packs]))
             await sender.wait_until_covered(latest)
@@ -226,6 +228,11 @@ class Admin(BlockingClient[AsyncAdmin]):
 
     def __init__(self, **options: Unpack[Options]) -> None:
         super().__init__(AsyncAdmin(**options))
+
+    @property
+    def requests(self) -> int:
+        """The storage requests made so far."""
+        return self._client.requests
 
     depth = blocking(AsyncAdmin.depth)
     shards = blocking(AsyncAdmin.shards)

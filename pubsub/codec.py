@@ -41,14 +41,15 @@ class Codec(Generic[T]):
     def encode(self, item: T) -> bytes:
         try:
             body = self._to_json(item, by_alias=True, round_trip=True, warnings=False)
-            # A type's own `==` may overlook a field, which must not let a masked secret by.
-            masked = _STAR in body and _MASK in body  # To look for one byte is far quicker.
+            # A secret is written as a row of stars, and a type's own `==` may not notice that.
+            # Looking for one star first is much quicker than looking for the row.
+            masked = _STAR in body and _MASK in body
             if self._from_json(_within_limit(body), by_name=True) == item and not masked:
                 return body
         except InvalidItem:
             raise
         except Exception:
-            pass  # The careful way below finds another form, or the reason.
+            pass  # The slower way below finds a form that works, or says why none does.
         return _within_limit(self._encode_carefully(item))
 
     def decode(self, body: bytes) -> T:

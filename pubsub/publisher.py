@@ -17,7 +17,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar, Unpack
 from pydantic import BaseModel
 
 from pubsub import tracing
-from pubsub.client import AsyncClient, BlockingClient, blocking
+from pubsub.client import AsyncClient
 from pubsub.connection import Connection
 from pubsub.cover import Stored
 from pubsub.errors import InvalidItem, NotAnnounced, PublishError
@@ -28,6 +28,7 @@ from pubsub.sender import TRIGGER_TIMEOUT, Sender
 from pubsub.settings import Options
 from pubsub.stores.base import MAX_VISIBILITY
 from pubsub.wire import Pack
+from triggers._runtime.blocking import BlockingClient, blocking
 from triggers._runtime.clock import Duration, seconds, wall_clock, wall_time
 from triggers._runtime.log import get_logger
 from triggers._runtime.text import describe
@@ -235,6 +236,11 @@ class Publisher(BlockingClient[AsyncPublisher]):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(AsyncPublisher(headers=headers, on_unannounced=on_unannounced, **options))
+
+    @property
+    def requests(self) -> int:
+        """The storage requests made so far."""
+        return self._client.requests
 
     def publish(
         self, queue: Queue[T], item: T, *, delay: Duration = 0, headers: Headers | None = None

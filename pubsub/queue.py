@@ -23,8 +23,9 @@ _LONGEST_NAME = 63
 class Queue(Generic[T]):
     """A name and an item type. Declaring one does no I/O; publishers and listeners share it.
 
-    `id` gives an item's own key, to use as its id. `format` may be "json" or "base64", which
-    writes one bare item a message, for consumers that are not wakeq.
+    `id` gives each item an id of your own, such as an order number, so that a handler can recognise
+    a repeat. `format` may be "json" or "base64", for consumers that are not wakeq: each message is
+    then one bare item.
     """
 
     @overload
@@ -102,7 +103,7 @@ class Queue(Generic[T]):
         return self._derived_name("poison")
 
     def shard_name(self, shard: int) -> str:
-        """Shard 0 has the bare name, so a change in the shard count moves nothing."""
+        """Shard 0 has the queue's own name, so a change in the shard count moves nothing."""
         return self._derived_name(f"shard-{shard}") if shard else self.name
 
     def _derived_name(self, suffix: str) -> str:

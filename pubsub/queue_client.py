@@ -1,4 +1,4 @@
-"""One logical queue in storage: its shards, dead letters and blobs, with faults retried."""
+"""Makes the storage requests for a queue (its shards, dead letters and blobs), with retries."""
 
 import asyncio
 import contextlib
@@ -90,7 +90,7 @@ class QueueClient:
     async def search(self, first: int) -> list[int]:
         """The count of each shard that exists, from `first` on."""
         counts: list[int] = []
-        # Rights that end at the declared shards hide the rest as surely as their absence does.
+        # A process may have rights to the declared shards only, so a refusal ends the search too.
         with contextlib.suppress(ConfigurationError):
             for shard in range(first, MAX_SHARDS):
                 request = functools.partial(self._store.count, self.name(shard))
@@ -101,7 +101,7 @@ class QueueClient:
         self, shard: int, message_id: str, receipt: str, seconds: int, text: str | None = None
     ) -> str:
         name = self.name(shard)
-        return await self._on_lease(
+        return await self._request_on_lease(
             lambda: self._store.update(name, message_id, receipt, seconds, text)
         )
 
@@ -113,7 +113,9 @@ class QueueClient:
         on_unconfirmed: Callable[[], None] | None = None,
     ) -> None:
         name = self.name(shard)
-        await self._on_lease(lambda: self._store.delete(name, message_id, receipt), on_unconfirmed)
+        await self._request_on_lease(
+            lambda: self._store.delete(name, message_id, receipt), on_unconfirmed
+        )
 
     async def clear(self, shard: int) -> None:
         with contextlib.suppress(QueueNotFound):
@@ -140,7 +142,7 @@ class QueueClient:
     async def delete_blob(self, name: str) -> None:
         await self._retry(lambda: self.blobs.delete(name), None)
 
-    async def _on_lease(
+    async def _request_on_lease(
         self, request: Callable[[], Awaitable[R]], on_unconfirmed: Callable[[], None] | None = None
     ) -> R:
         try:
@@ -192,6 +194,6 @@ class QueueClient:
                 "create it with `wakeq provision`"
             ) from None
         async with self._creating:
-            if self._creations == creations_seen:  # Otherwise it may be there by now.
+            if self._creations == creations_seen:  # If not, another task may have created it.
                 await self.create(shard)
                 self._creations += 1

@@ -1,6 +1,6 @@
 """Compares an item with its copy part by part, where `==` is too strict or says too little.
 
-No answer holds a value: it may be a secret.
+The answers name places and types, never values, since a value may be a secret.
 """
 
 import dataclasses
@@ -65,7 +65,7 @@ def _kind(value: object) -> type:
 
 def _equal(item: object, copy: object) -> bool:
     if isinstance(item, datetime) and isinstance(copy, datetime):
-        # In the hour that a zone's clocks repeat, a time is `==` to none in any other zone.
+        # In the hour that repeats when daylight saving ends, `==` across zones is always false.
         same_reading = item.replace(tzinfo=None) == copy.replace(tzinfo=None)
         return same_reading and item.utcoffset() == copy.utcoffset()
     both_nan = item != item and copy != copy

@@ -202,7 +202,7 @@ class Sender:
 
         They would find the items in time anyway, so this is tried once and never fails.
         """
-        if self._channel:
+        if self._channel and not self._tasks.closed:
             if not self._put_back.messages:
                 self._tasks.announcements.spawn(self._send_announcement(self._channel))
             self._put_back.add_message(shard, items, monotonic())
@@ -281,11 +281,11 @@ class SendTasks:
     def __init__(self) -> None:
         self.puts, self.triggers, self.announcements = Tasks(), Tasks(), Tasks()
         self._results: dict[asyncio.Future[Any], None] = {}
-        self._closed = False
+        self.closed = False
 
     def new_result(self) -> asyncio.Future[Any]:
         """A future for a put's result. If storage never answers, `close` fails it."""
-        if self._closed:
+        if self.closed:
             raise PublishError("The publisher has been closed")
         result = asyncio.get_running_loop().create_future()
         self._results[result] = None
@@ -299,7 +299,7 @@ class SendTasks:
 
     async def close(self, bus_refuses: Callable[[], bool]) -> None:
         """Give the puts, and then their triggers, a little time to finish."""
-        self._closed = True
+        self.closed = True
         announcements_end = monotonic() + _ANNOUNCE_TIMEOUT
         await self.puts.join(TRIGGER_TIMEOUT)
         await self.puts.cancel()

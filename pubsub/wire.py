@@ -78,7 +78,7 @@ class Pack:
     reads: int = 0
     """How many of this message's reads the other counters account for."""
     alone: bool = False
-    """Its item was started with no other running, so a crash is its own."""
+    """Its item was started as the only suspect, so a crash is blamed on it."""
     suspects: int = 0
     """How many suspects could run at once when it was started as one; 0 if it was not."""
     blob: str | None = None
@@ -264,7 +264,7 @@ def _bare_json(data: bytes) -> bytes:
 def _if_json(data: bytes) -> bytes | None:
     body = data.removeprefix(codecs.BOM_UTF8)
     try:
-        from_json(body)  # The parser that will read the item, so that the two agree.
+        from_json(body)  # The codec uses the same parser, so the two agree on what is JSON.
     except ValueError:
         return None
     return body
