@@ -20,7 +20,7 @@ def dead(n):
     return wire.encode(Pack([f"d{n}"], 100 + n, [b" %d" % n], attempts=5, death=Death("no", 900)))
 
 
-async def bury(world, *texts):
+async def put_dead_letters(world, *texts):
     await world.store.create(jobs.poison_name)
     for text in texts:
         await world.store.put(jobs.poison_name, text)
@@ -106,7 +106,7 @@ async def test_redriving_keeps_ids_bytes_and_times_and_wakes_a_listener(world):
         seen.append((delivery.id, item, delivery.attempt, delivery.enqueued_at.timestamp()))
 
     await world.start(app)
-    await bury(world, *map(dead, range(70)))
+    await put_dead_letters(world, *map(dead, range(70)))
     assert await world.admin.redrive(jobs) == 70
     await world.asleep(app)
     assert set(seen) == {(f"d{n}", n, 1, 100 + n) for n in range(70)}
@@ -116,7 +116,7 @@ async def test_redriving_keeps_ids_bytes_and_times_and_wakes_a_listener(world):
 @virtual
 async def test_a_dead_letter_stays_until_its_redrive_is_announced(world):
     triggers_of(world, lambda: Unavailable("the bus is down"))
-    await bury(world, dead(1))
+    await put_dead_letters(world, dead(1))
     with pytest.raises(NotAnnounced):
         await world.admin.redrive(jobs)
     assert [letter.id for letter in await world.admin.dead_letters(jobs)] == ["d1"]
@@ -126,7 +126,7 @@ async def test_a_dead_letter_stays_until_its_redrive_is_announced(world):
 @virtual
 async def test_what_another_consumer_buried_is_redriven_as_it_was(world):
     texts = ["eyJhIjogMX0=", "not json", "wakeq:3:later"]
-    await bury(world, *texts)
+    await put_dead_letters(world, *texts)
     reasons = {letter.reason for letter in await world.admin.dead_letters(jobs)}
     assert reasons == {"put here by another consumer"}
     assert await world.admin.redrive(jobs) == 3
@@ -135,7 +135,7 @@ async def test_what_another_consumer_buried_is_redriven_as_it_was(world):
 
 @virtual
 async def test_choosing_one_item_of_a_buried_pack_spares_the_others(world):
-    await bury(world, wire.encode(Pack(["a", "b", "c"], 1, [b"1", b"2", b"3"])))
+    await put_dead_letters(world, wire.encode(Pack(["a", "b", "c"], 1, [b"1", b"2", b"3"])))
     assert [letter.body for letter in await world.admin.dead_letters(jobs, ["b"])] == [b"2"]
     assert await world.admin.purge_dead(jobs, ["a"]) == 1
     assert await world.admin.redrive(jobs, ["b"]) == 1
@@ -173,7 +173,7 @@ async def test_only_old_blobs_that_nothing_names_are_cleared(world):
 @virtual
 async def test_no_blob_is_cleared_while_a_dead_letter_cannot_be_read(world):
     await world.blobs.put("jobs/" + "0" * 32, b"1")
-    await bury(world, "wakeq:3:later")
+    await put_dead_letters(world, "wakeq:3:later")
     with pytest.raises(WakeqError, match="cannot read"):
         await world.admin.clear_orphans(jobs, older_than=0)
     assert await blob_count(world) == 1
@@ -194,7 +194,7 @@ async def test_a_depth_takes_two_rounds_of_requests(world):
         return await call()
 
     await world.publisher.publish_many(jobs, range(5))
-    await bury(world, dead(1), dead(2))
+    await put_dead_letters(world, dead(1), dead(2))
     world.tap, began = slowly, now()
     async with AsyncAdmin(**world.settings) as admin:
         assert await admin.depth(jobs) == Depth(1, 5, 2, 1)

@@ -1,4 +1,4 @@
-"""When a publisher must ring, and with what cover."""
+"""When a publisher must send a trigger, and with what cover."""
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -22,18 +22,18 @@ def test_a_lone_store_is_covered_only_once_its_own_trigger_is_accepted():
     cover = Cover()
     assert not cover.needs_trigger
     stored = cover.stored(at(0))
-    ring = cover.plan_trigger(at(0))
-    assert (ring.cover, cover.covers(stored), cover.needs_trigger) == (0, False, True)
-    cover.accepted(ring)
+    plan = cover.plan_trigger(at(0))
+    assert (plan.cover, cover.covers(stored), cover.needs_trigger) == (0, False, True)
+    cover.accepted(plan)
     assert (cover.covers(stored), cover.needs_trigger) == (True, False)
 
 
 def test_a_trigger_with_no_cover_does_not_cover_a_store_that_completed_after_it_was_sent():
     cover = Cover()
     cover.stored(at(0))
-    ring = cover.plan_trigger(at(0))
+    plan = cover.plan_trigger(at(0))
     later = cover.stored(at(0))
-    cover.accepted(ring)
+    cover.accepted(plan)
     assert (cover.covers(later), cover.needs_trigger) == (False, True)
 
 
@@ -41,8 +41,8 @@ def test_a_stream_gets_growing_covers_and_a_pause_ends_them():
     cover, covers = Cover(), []
     for moment in [*(n / 10 for n in range(200)), 60]:
         if not cover.covers(cover.stored(at(moment))):
-            cover.accepted(ring := cover.plan_trigger(at(moment)))
-            covers.append(ring.cover)
+            cover.accepted(plan := cover.plan_trigger(at(moment)))
+            covers.append(plan.cover)
     assert covers == [0, 0.5, 1.5, 4.5, MAX_COVER, MAX_COVER, 0]
 
 
@@ -59,10 +59,10 @@ def test_a_cover_must_be_live_on_both_clocks():
 
 def test_a_demand_is_owed_even_under_a_live_cover():
     cover = covered_until_10()
-    demand = cover.force_trigger(3)
-    assert (cover.covers(demand), cover.needs_trigger) == (False, True)
-    cover.accepted(ring := cover.plan_trigger(at(1)))
-    assert (ring.cover, cover.covers(demand), cover.needs_trigger) == (3, True, False)
+    forced = cover.force_trigger(3)
+    assert (cover.covers(forced), cover.needs_trigger) == (False, True)
+    cover.accepted(plan := cover.plan_trigger(at(1)))
+    assert (plan.cover, cover.covers(forced), cover.needs_trigger) == (3, True, False)
 
 
 def test_a_wall_clock_that_steps_back_does_not_cancel_a_debt():
@@ -80,7 +80,7 @@ def test_it_is_spent_only_when_nothing_is_owed_or_covered():
 
 
 steps = st.tuples(
-    st.sampled_from(["store", "store", "demand", "ring", "accept"]),
+    st.sampled_from(["store", "store", "force", "plan", "accept"]),
     st.sampled_from([0, 0.1, 0.4, 2, 11]),
     st.sampled_from([0, 0, 0, 60, -60]),
 )
@@ -89,20 +89,20 @@ steps = st.tuples(
 @settings(derandomize=True, database=None, deadline=None, max_examples=150)
 @given(st.lists(steps, max_size=30))
 def test_nothing_counts_as_covered_without_a_trigger_and_all_else_is_owed(script):
-    cover, now, ring, accepted, waiting = Cover(), 0, None, [], []
+    cover, now, plan, accepted, waiting = Cover(), 0, None, [], []
     for step, (action, pause, skew) in enumerate(script):
         now += pause
         instant = at(now, skew)
         if action == "store":
             waiting.append((step, instant, cover.stored(instant)))
-        elif action == "demand":
+        elif action == "force":
             waiting.append((step, at(float("inf")), cover.force_trigger(1)))
-        elif action == "ring":
-            ring = step, cover.plan_trigger(instant)
-        elif ring:
-            cover.accepted(ring[1])
-            accepted.append(ring)
-            ring = None
+        elif action == "plan":
+            plan = step, cover.plan_trigger(instant)
+        elif plan:
+            cover.accepted(plan[1])
+            accepted.append(plan)
+            plan = None
         for stored_step, when, stored in waiting:
             assert not cover.covers(stored) or any(
                 sent_step > stored_step

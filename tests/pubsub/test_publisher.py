@@ -94,7 +94,9 @@ async def test_a_refused_or_cancelled_publish_does_not_harm_those_beside_it(worl
 
 
 @virtual
-async def test_with_no_bus_answering_the_item_is_stored_once_and_the_ringing_goes_on(world, outage):
+async def test_with_no_bus_answering_the_item_is_stored_once_and_the_trigger_is_retried(
+    world, outage
+):
     await world.store.create("numbers")
     triggers = triggers_of(world, lambda: outage and outage[0])
     with pytest.raises(NotAnnounced, match=r"the bus is down.*needs no resend") as failure:
@@ -155,7 +157,7 @@ async def test_a_failed_put_is_retried_and_covered_if_it_may_yet_land(world, fau
 
 
 @virtual
-async def test_a_put_still_in_doubt_is_announced_before_the_error_says_so(world):
+async def test_an_unconfirmed_put_is_announced_before_the_error_says_so(world):
     triggers = triggers_of(world)
     slow_puts(world, 30, lambda text: Unavailable("timed out"))
     with pytest.raises(PublishError, match=r"not known to be stored.*may still run") as failure:
@@ -236,7 +238,7 @@ async def test_a_bare_queue_holds_one_plain_item_a_message(world, format, text):
 
 
 @virtual
-async def test_notify_rings_without_touching_storage(world):
+async def test_notify_sends_a_trigger_without_touching_storage(world):
     triggers = triggers_of(world)
     await world.publisher.notify(numbers, payload_size=5000)
     await world.publisher.notify(numbers)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pubsub import Admin, AsyncPublisher, MemoryStorage, Publisher, Queue
+from pubsub import Admin, AsyncAdmin, AsyncPublisher, MemoryStorage, Publisher, Queue, wire
 from tests.pubsub.publishing import packs_in
 from tests.support.waiting import wait_until
 from triggers import MemoryBus
@@ -138,3 +138,30 @@ def test_after_a_fork_both_processes_publish_and_exit_cleanly_without_closing(en
     done = run(program, queue_name)
     assert (done.returncode, done.stderr) == (0, "")
     assert waiting(Queue(queue_name)) == [1, 2, 3]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_forked_children_do_not_all_start_on_the_same_shard(tmp_path):
+    program = f"""
+        import os, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        queue = Queue("numbers", int, shards=64)
+        publisher = Publisher(storage={str(tmp_path)!r}, bus="none")
+        publisher.publish(queue, 0)
+        for child in range(1, 7):
+            if not os.fork():
+                publisher.publish(queue, child)
+                os._exit(0)
+            assert os.wait()[1] == 0
+    """
+    done = run(program, "numbers")
+    assert (done.returncode, done.stderr) == (0, "")
+
+    async def shards_used_by_children():
+        async with AsyncAdmin(storage=tmp_path) as admin:
+            client = admin._connection().queue_client(numbers, only_existing=True)
+            pages = [await client.peek(shard, 32) for shard in range(64)]
+        return [page for page in pages if any(wire.decode(m).bodies != [b"0"] for m in page)]
+
+    # By chance, all six would choose one shard about once in a billion runs.
+    assert len(asyncio.run(shards_used_by_children())) > 1

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import random
+import re
 import tracemalloc
 import zlib
 from dataclasses import replace
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from pubsub import InvalidItem, Queue, wire
 from pubsub.dead_letters import letters_in
 from pubsub.errors import NewerFormat, Unreadable
+from pubsub.headers import MAX_HEADER_BYTES, MAX_TRACE_LENGTH, check_headers
 from pubsub.packing import Packer, fit
 from pubsub.stores.base import MAX_MESSAGE_BYTES, Message
 from pubsub.stores.rules import check_text
@@ -31,7 +33,7 @@ def zipped(content):
     return "wakeq:1:zlib:" + base64.b64encode(zlib.compress(content)).decode()
 
 
-def with_header(body="1", **fields):
+def with_fields(body="1", **fields):
     return f"wakeq:1:text:{json.dumps({'ids': ['a'], 'enqueued': 1} | fields)}\n{body}"
 
 
@@ -160,10 +162,10 @@ def test_bare_json_may_hold_any_number_that_a_publisher_writes():
     assert queue.codec.decode(*read(text).bodies) == 10**400
 
 
-def test_a_newer_format_is_told_from_damage_and_new_header_fields_are_ignored():
+def test_a_newer_format_is_told_from_damage_and_new_fields_do_no_harm():
     with pytest.raises(NewerFormat, match="format 3 needs a later wakeq"):
         read("wakeq:3:anything")
-    assert read(with_header(priority=3)).bodies == [b"1"]
+    assert read(with_fields(priority=3)).bodies == [b"1"]
 
 
 @pytest.mark.parametrize(
@@ -182,21 +184,21 @@ def test_a_newer_format_is_told_from_damage_and_new_header_fields_are_ignored():
         "wakeq:1:zlib:é",
         "wakeq:1:zlib:AAAA",
         zipped(b'{"ids":["a"],"enqueued":1}\n' + b"1234567890" * 9)[:-8],
-        with_header(ids=[]),
-        with_header(ids=[""]),
-        with_header(ids=["x" * 257]),
-        with_header(ids=["\ud800"]),
-        with_header(ids=["a", "b"]),
-        with_header("\n" * 1000, ids=["a"] * 1001),
-        with_header(traces=["a", "b"]),
-        with_header(enqueued=1e18),
-        with_header(enqueued=-1),
-        with_header(enqueued=float("nan")),
-        with_header(attempts=-1),
-        with_header(death={"reason": "", "at": float("inf")}),
-        with_header(blob="../../etc/passwd"),
-        with_header(blob="abc/" + "0" * 32 + "\n"),
-        with_header(blob="abc/" + "0" * 32, ids=["a", "b"]),
+        with_fields(ids=[]),
+        with_fields(ids=[""]),
+        with_fields(ids=["x" * 257]),
+        with_fields(ids=["\ud800"]),
+        with_fields(ids=["a", "b"]),
+        with_fields("\n" * 1000, ids=["a"] * 1001),
+        with_fields(traces=["a", "b"]),
+        with_fields(enqueued=1e18),
+        with_fields(enqueued=-1),
+        with_fields(enqueued=float("nan")),
+        with_fields(attempts=-1),
+        with_fields(death={"reason": "", "at": float("inf")}),
+        with_fields(blob="../../etc/passwd"),
+        with_fields(blob="abc/" + "0" * 32 + "\n"),
+        with_fields(blob="abc/" + "0" * 32, ids=["a", "b"]),
     ],
     ids=lambda text: ascii(text[-40:]),
 )
@@ -213,11 +215,13 @@ def test_damage_is_unreadable_and_nothing_worse(text):
         {"traces": [random.Random(0).randbytes(90_000).hex()]},
         {"enqueued": 2**35 - 1e-5},
         {"bodies": ["smuggled"]},
+        {"big": random.Random(0).randbytes(90_000).hex(), "number": 10**400, "odd": float("nan")},
+        {f"field{n}": n for n in range(20_000)},
     ],
-    ids=lambda fields: ",".join(fields),
+    ids=lambda fields: ",".join(fields)[:40],
 )
-def test_an_extreme_header_can_still_be_written_back(fields):
-    text = with_header(**fields)
+def test_extreme_fields_can_still_be_written_back(fields):
+    text = with_fields(**fields)
     assert read(text).bodies == [b"1"]
     assert_harmless(text)
 
@@ -240,7 +244,7 @@ _ODD_VALUES += [1.5, 1e308, 2**35, 2**63, 10**400, float("nan"), {"reason": "\0"
 
 def mangled(chance):
     names = chance.sample([*Pack.__slots__, "traces", "header_indexes"], chance.randint(0, 2))
-    text = with_header(**{name: chance.choice(_ODD_VALUES) for name in names})
+    text = with_fields(**{name: chance.choice(_ODD_VALUES) for name in names})
     if chance.random() < 0.3:
         text = zipped(text.removeprefix("wakeq:1:text:").encode())
     text = text.replace("wakeq:1:", chance.choice(["wakeq:1:", "wakeq:2:"]))
@@ -255,3 +259,102 @@ def test_mangled_messages_do_no_harm():
     chance = random.Random(0)
     for _ in range(3000):
         assert_harmless(mangled(chance))
+
+
+def in_format_2(body="1", **fields):
+    return with_fields(body, **fields).replace("wakeq:1:", "wakeq:2:")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"headers": {"a": "b"}},
+        {"headers": [{"a": 1}]},
+        {"headers": [{"": "b"}]},
+        {"headers": [{"a": "x" * MAX_HEADER_BYTES}]},
+        {"headers": [{"a": "b"}, {"a": "c"}]},
+        {"headers": [{"a": "b"}], "header_indexes": [1]},
+        {"headers": [{"a": "b"}], "header_indexes": [-1]},
+        {"headers": [{"a": "b"}], "header_indexes": [0, 0]},
+        {"header_indexes": [0]},
+    ],
+    ids=lambda fields: str(fields)[:60],
+)
+def test_damaged_headers_are_unreadable(fields):
+    with pytest.raises(Unreadable):
+        read(in_format_2(**fields))
+
+
+def test_a_trace_context_alone_is_written_as_format_1_wrote_it():
+    headers = [{"traceparent": "00-a-b-01", "tracestate": "k=v, l=w"}, {}, {"traceparent": "p"}]
+    pack = Pack(["a", "b", "c"], 1.5, [b"1", b"2", b"3"], headers, delay=2, attempts=1)
+    assert wire.encode(pack) == (
+        'wakeq:1:text:{"ids":["a","b","c"],"traces":["00-a-b-01 k=v, l=w",null,"p"],'
+        '"delay":2,"attempts":1,"enqueued":1.5}\n1\n2\n3'
+    )
+
+
+def test_only_a_piece_with_headers_is_kept_from_a_listener_that_reads_only_format_1():
+    def first_release_leaves_it_alone(text):
+        return int(re.match(r"wakeq:([0-9]{1,9}):", text)[1]) > 1
+
+    pack = Pack(["a", "b"], 1, [b"1", b"2"], [{"tenant": "t"}, {}])
+    texts = map(wire.encode, [pack, *pack.pieces([0, 1], 1)])
+    assert list(map(first_release_leaves_it_alone, texts)) == [True, True, False]
+
+
+@pytest.mark.parametrize("share_one_object", [True, False])
+def test_equal_headers_are_stored_once_and_read_as_one_object(share_one_object):
+    headers = {"token": random.Random(0).randbytes(1000).hex()}
+    each = [headers if share_one_object else dict(headers) for _ in range(1000)]
+    text = wire.encode(Pack(list(map(str, range(1000))), 1, [b"1"] * 1000, each))
+    content = zlib.decompress(base64.b64decode(text.removeprefix("wakeq:2:zlib:")))
+    assert content.count(headers["token"].encode()) == 1
+    assert read(text).headers == each
+    assert len(set(map(id, read(text).headers))) == 1
+
+
+def test_items_that_each_have_large_headers_are_divided_until_they_fit():
+    chance = random.Random(0)
+    each = [{"token": chance.randbytes(1000).hex()} for _ in range(1000)]
+    messages = fit(Pack(list(map(str, range(1000))), 1, [b"1"] * 1000, each))
+    assert [headers for encoded in messages for headers in read(encoded.text).headers] == each
+
+
+@pytest.mark.parametrize("characters", [range(1, 32), range(0x10000, 0x110000)], ids=str)
+def test_an_item_with_every_field_at_its_largest_fits_as_a_blob_reference(characters):
+    chance = random.Random(0)
+
+    def noise(length):
+        return "".join(map(chr, chance.choices(characters, k=length)))
+
+    width = len(noise(1).encode())
+    headers = {"h": noise((MAX_HEADER_BYTES - 1) // width), "tracestate": noise(MAX_TRACE_LENGTH)}
+    counters = dict.fromkeys(["delay", "attempts", "crashes", "reads", "suspects"], 2**31)
+    pack = Pack(
+        [noise(wire.MAX_ID_LENGTH)],
+        2**34 + 0.25,
+        headers=[check_headers(headers)],
+        alone=True,
+        blob="q" * 63 + "/" + "0" * 32,
+        blob_bytes=2**31,
+        death=Death(noise(100_000), 2**34),
+        unknown={"x": b'"%s"' % base64.b64encode(chance.randbytes(3060))},
+        **counters,
+    )
+    assert read(wire.encode_if_it_fits(pack)) == pack
+
+
+@pytest.mark.parametrize("message", [with_fields, in_format_2])
+def test_a_piece_keeps_unknown_fields_and_forgets_how_its_message_was_started(message):
+    fields = {"priority": {"level": [3, None]}, "alone": True, "suspects": 4, "reads": 2}
+    pack = read(message("1\n2", ids=["a", "b"], **fields))
+    assert (pack.alone, pack.suspects) == (True, 4)
+    assert wire.encode(replace(pack.piece([1]), attempts=1)) == (
+        'wakeq:1:text:{"ids":["b"],"attempts":1,"enqueued":1.0,"priority":{"level":[3,null]}}\n2'
+    )
+
+
+def test_an_unknown_field_past_the_limit_is_dropped_and_the_others_are_kept():
+    pack = read(with_fields(first=1, large="x" * wire.MAX_UNKNOWN_BYTES, last=2))
+    assert pack.unknown == {"first": b"1", "last": b"2"}

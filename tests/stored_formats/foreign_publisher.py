@@ -20,7 +20,7 @@ class ForeignPublisher:
         self._queue, self._shards = queue, shards
 
     def publish(self, items, *, shard=0, delay=0):
-        """`items` maps ids to values. Store first, then ring."""
+        """`items` maps ids to values. Store first, then send a trigger."""
         with self._shard(shard) as queue:
             queue.send_message(self._text(items), time_to_live=-1, visibility_timeout=delay)
             account = queue.account_name.lower()

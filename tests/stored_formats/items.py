@@ -27,3 +27,9 @@ ONE = charge(1)
 BINARY = charge(2, b"\x00\xff")
 LARGE = charge(3, base64.b64encode(hashlib.shake_128(b"large").digest(48_000)))
 MANY = [charge(n) for n in range(100, 400)]
+HEADERS = {"request_id": "r-17", "tenant": "Zoë <&>"}
+TRACED_HEADERS = {
+    "tenant": "acme",
+    "traceparent": "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01",
+    "tracestate": "shop=1",
+}

@@ -1,7 +1,7 @@
 """Every release must open what earlier ones stored.
 
-The samples in v1/ were written by format 1's first code. Never regenerate or edit one: for a new
-format, add a folder.
+The samples in v<n>/ were written by format n's first code. Never regenerate or edit one: for a
+new format, add a folder.
 """
 
 import shutil
@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 
 from listener import Delivery
-from pubsub import Admin, AsyncAdmin, DeadLetter, Depth
-from tests.stored_formats.items import BINARY, LARGE, MANY, ONE, charges
+from pubsub import Admin, AsyncAdmin, DeadLetter, Depth, wire
+from pubsub.stores.base import Message
+from tests.stored_formats.items import BINARY, HEADERS, LARGE, MANY, ONE, TRACED_HEADERS, charges
 from tests.support.virtual import World, virtual
 from tests.support.waiting import until
 from triggers import CloudQueueWorkDetectedTriggerEvent
@@ -21,13 +22,13 @@ SAMPLES = Path(__file__).parent / "v1"
 WRITTEN_AT = datetime.fromtimestamp(1_750_000_000, UTC)
 
 
-def sample(name):
-    return (SAMPLES / name).read_bytes()
+def sample(name, version=1):
+    return (SAMPLES.with_name(f"v{version}") / name).read_bytes()
 
 
-async def put(world, queue, name):
+async def put(world, queue, name, version=1):
     await world.store.create(queue)
-    await world.store.put(queue, sample(name).decode())
+    await world.store.put(queue, sample(name, version).decode())
 
 
 def recording(app):
@@ -141,3 +142,46 @@ async def test_a_folder_opens_with_its_shards_leases_delays_blobs_and_dead_lette
         LARGE,
         *MANY,
     ]
+
+
+@pytest.mark.parametrize(
+    "name", ["text-message.txt", "tagged-item.txt", "blob-reference.txt", "dead-letter.txt"]
+)
+def test_a_message_with_no_headers_is_still_written_byte_for_byte_as_format_1(name):
+    text = sample(name).decode()
+    assert wire.encode(wire.decode(Message("m1", text, "", 1, 0))) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "items", "headers"),
+    [
+        ("text-message.txt", [ONE], [HEADERS]),
+        ("shared-headers.txt", MANY, [HEADERS] * len(MANY)),
+        ("mixed-headers.txt", MANY[:4], [HEADERS, {}, TRACED_HEADERS, HEADERS]),
+    ],
+)
+@virtual
+async def test_a_format_2_message_gives_each_item_its_headers(world, name, items, headers):
+    await put(world, "charges", name, version=2)
+    waiting = await world.admin.peek(charges, 1000)
+    assert [item.headers for item in waiting] == headers
+    assert [charges.codec.decode(item.body) for item in waiting] == items
+    assert sorted((item for item, _ in await drained(world)), key=lambda c: c.amount) == items
+
+
+@virtual
+async def test_a_format_2_blob_reference_gives_its_headers_and_its_item(world):
+    await world.blobs.put("charges/2e029e67cc6450237153287fc7dd257c", sample("blob.txt"))
+    await put(world, "charges", "blob-reference.txt", version=2)
+    assert [item.headers for item in await world.admin.peek(charges)] == [HEADERS]
+    assert [item for item, _ in await drained(world)] == [LARGE]
+
+
+@virtual
+async def test_a_format_2_dead_letter_is_listed_and_redriven_with_its_headers(world):
+    await put(world, "charges-poison", "dead-letter.txt", version=2)
+    [letter] = await world.admin.dead_letters(charges)
+    assert (letter.reason, letter.headers) == ("Reject: no such account", HEADERS)
+    await world.admin.redrive(charges)
+    [item] = await world.admin.peek(charges)
+    assert (item.id, item.body, item.headers) == (letter.id, sample("bare-json.txt"), HEADERS)
