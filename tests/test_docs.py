@@ -1,4 +1,4 @@
-"""The manual's snippets run, and its links lead somewhere."""
+"""The manual's snippets run, as do those of the release, and its links lead somewhere."""
 
 import os
 import re
@@ -14,6 +14,12 @@ SNIPPETS = {
     f"{page.stem}-{number}": code
     for page in PAGES
     for number, code in enumerate(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text()), 1)
+}
+# Users have copied these, so they are never edited.
+RELEASED = {path.stem: path.read_text() for path in sorted(ROOT.glob("tests/released_docs/*.txt"))}
+# One that the manual still shows needs no second run.
+SNIPPETS |= {
+    f"released-{name}": code for name, code in RELEASED.items() if code not in SNIPPETS.values()
 }
 
 # A snippet that serves for ever is stopped once it has read its queues to the end.
@@ -49,6 +55,10 @@ def test_every_snippet_runs(name, tmp_path):
 
 def test_the_first_example_handles_its_item(tmp_path):
     assert run_snippet(SNIPPETS["README-1"], tmp_path).stdout == "billed 5 cents\n"
+
+
+def test_the_released_first_example_handles_its_item(tmp_path):
+    assert run_snippet(RELEASED["README-1"], tmp_path).stdout == "billed 5 cents\n"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
