@@ -32,6 +32,8 @@ class Plan:
     rounds: int = 8
     listeners: int = 3
     publishers: int = 2
+    largest_call: int = 3000
+    """Items in one `publish_many`. This size reaches `items` about as soon as `kills`."""
     short_wait: int = 3
     long_wait: int = 15
     """Leases and delays are of both lengths. Only what outlasts a cover can show as stranded."""
@@ -54,11 +56,17 @@ class Figures:
     duplicates: int = 0
     crashes: int = 0
     """Processes that ended without being killed."""
+    overlaps: int = 0
+    """Items that a process started while it ran another with the same `serial_by` key."""
+    unused_handlers: int = 0
+    """Kinds of handler that have handled nothing, and so have not been judged."""
     longest_recovery: float = 0
 
     @property
     def passed(self):
-        return not (self.lost or self.stranded or self.crashes)
+        return not any(
+            [self.lost, self.stranded, self.crashes, self.overlaps, self.unused_handlers]
+        )
 
 
 def run(plan, folder, on_round=lambda figures: None):
@@ -92,7 +100,7 @@ class Chaos:
         """Deal faults until this share of the plan is met."""
         plan, figures, rng = self._plan, self.figures, self._rng
         self._replace_the_dead()
-        self._publishers[0].wait_for("acknowledged")
+        self._publishers[0].wait_for("acknowledged", len(programs.BUSY_QUEUES))
         try:
             while (
                 figures.acknowledged < share * plan.items
@@ -125,6 +133,9 @@ class Chaos:
         figures.refused = sum(self._processes.records("refused"))
         figures.lost, figures.dead_letters = len(self._lost), len(self._dead())
         figures.duplicates = runs.total() - len(runs)
+        figures.overlaps = len(self._processes.records("overlap"))
+        used = {key.partition("/")[0] for key in runs}
+        figures.unused_handlers = sum(queue.name not in used for queue in programs.BUSY_QUEUES)
         self._bury_crashed()
 
     def _deal_a_fault(self):
@@ -177,8 +188,13 @@ class Chaos:
         while len(self._listeners) < plan.listeners:
             self._start_listener()
         while len(self._publishers) < plan.publishers:
-            options = {"seed": self._rng.getrandbits(48), "delays": self._waits}
-            self._publishers.append(self._processes.start(programs.publish, **options))
+            publisher = self._processes.start(
+                programs.publish,
+                seed=self._rng.getrandbits(48),
+                delays=self._waits,
+                largest_call=plan.largest_call,
+            )
+            self._publishers.append(publisher)
 
     def _start_listener(self):
         lease = self._rng.choice(self._waits)
