@@ -62,7 +62,7 @@ class BacklogEstimate:
         self._triggered_messages = 0
         self._per_message = 1.0
         self._ready_since = math.inf
-        self._sampleed_at = self._nothing_ready_at = -math.inf
+        self._sampled_at = self._nothing_ready_at = -math.inf
         self._delayed_cover: _Delayed | None = None
         self._ready_until = self._falling_due_until = -math.inf
         self._sample_until: float | None = -math.inf
@@ -78,7 +78,7 @@ class BacklogEstimate:
 
     @property
     def wants_sample(self) -> bool:
-        """Whether work is waiting, or a trigger has told of more than any sample has seen."""
+        """Whether work is waiting, or a trigger has reported more than any sample has seen."""
         return bool(self.ready) or self._sample_until is not None
 
     def age(self, now: float) -> float:
@@ -123,7 +123,7 @@ class BacklogEstimate:
             self._reconcile(sample, start.began, has_instances)
             if start.began >= (self._sample_until or -math.inf):
                 self._sample_until = self._delayed_cover = None
-        self.messages, self._sampleed_at = sample.messages, start.began
+        self.messages, self._sampled_at = sample.messages, start.began
         self._triggered_items -= start.items
         self._triggered_messages -= start.messages
         self._active = sample.visible
@@ -151,7 +151,7 @@ class BacklogEstimate:
         ]
 
     def _reconcile(self, sample: Sample, now: float, has_instances: bool) -> None:
-        """Square the messages that are taken as delayed with the number that are hidden."""
+        """Correct the number of delayed messages, now that the number of hidden ones is known."""
         hidden = max(0, sample.messages - sample.visible)
         surplus = hidden - self._delayed_messages()
         if surplus < 0:
@@ -164,7 +164,8 @@ class BacklogEstimate:
             due = (cover.due, cover.last_due) if cover else (math.inf, math.inf)
             if not has_instances:
                 self._delayed.append(_Delayed(surplus, *due))
-            elif cover and self._ready_until <= self._sampleed_at:
+            elif cover and self._ready_until <= self._sampled_at:
+                # New hidden messages that no ready work explains came with the delayed stream.
                 leased = max(0, self._active + self._triggered_messages - sample.visible)
                 self._delayed.append(_Delayed(max(0, surplus - leased), *due, guessed_at=now))
 

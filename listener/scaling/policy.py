@@ -1,10 +1,10 @@
 """Turns a queue's backlog into a number of instances. No I/O.
 
 Invariants of `DrainPolicy`:
-- Any ready item gets an instance within `max_wait`. Leased items ask for none: the limiter keeps
-  the instances that hold them.
-- It asks for more only when work has waited `timeout`, and the newest instance has had as long to
-  help. It then at most doubles, and never past what the items could keep busy.
+- Any ready item gets an instance within `max_wait`. Leased items count for nothing here: the
+  limiter keeps the instances that hold them.
+- It asks for more only when work has waited `patience`, and the newest instance has run as long.
+  It then at most doubles the number, and never asks for more than the items could keep busy.
 """
 
 import math
@@ -46,7 +46,8 @@ Policy = Callable[[Backlog], int]
 class DrainPolicy:
     """Asks for enough instances to clear the backlog in `drain_time`.
 
-    The first starts at `threshold` items, or when the oldest has waited `max_wait`.
+    The first starts at `threshold` items, or when the oldest has waited `max_wait`. More
+    are added once ready work has waited `patience` seconds.
     """
 
     def __init__(
@@ -55,12 +56,12 @@ class DrainPolicy:
         threshold: int = 1,
         max_wait: Duration = 60,
         drain_time: Duration = 10,
-        timeout: Duration = 3,
+        patience: Duration = 3,
     ) -> None:
         self._threshold = whole_number(threshold, "threshold")
         self._max_wait = seconds(max_wait, "max_wait")
         self._drain_time = seconds(drain_time, "drain_time", least=0.001)
-        self._timeout = seconds(timeout, "timeout")
+        self._scale_out_after = seconds(patience, "patience")
 
     def __call__(self, backlog: Backlog) -> int:
         instances = backlog.instances
@@ -68,11 +69,11 @@ class DrainPolicy:
             return 0
         if not instances:
             return int(backlog.items >= self._threshold or backlog.age >= self._max_wait)
-        if backlog.age < self._timeout:
+        if backlog.age < self._scale_out_after:
             return 1
         needed = math.ceil(backlog.items / backlog.slots)
         if backlog.rate > 0:
             time_left = backlog.items / backlog.rate
             needed = min(needed, math.ceil(instances * time_left / self._drain_time))
-        may_grow = backlog.since_growth >= self._timeout and (backlog.cpu or 0) < _SATURATED
+        may_grow = backlog.since_growth >= self._scale_out_after and (backlog.cpu or 0) < _SATURATED
         return min(needed, 2 * instances if may_grow else instances)

@@ -34,10 +34,10 @@ _BURST = 1500
 _IDLE_TIME = 2.0
 _TIMEOUT = 60
 _COLOURS = {"asleep": "blue", "working": "green", "watching": "yellow", "starting": "dim"}
-
-Report = dict[str, Any]
 _HANDLER_TIME = 0.02
 _REPORT_EVERY = 0.02
+
+Report = dict[str, Any]
 
 orders = Queue("orders", dict[str, float])
 
