@@ -157,7 +157,8 @@ class AsyncPublisher(AsyncClient):
     async def _publish(self, queue: Queue[T], item: T, delay: Duration, headers: Headers) -> str:
         sender = self._sender(queue, delay)
         with tracing.sending(queue.name) as trace:
-            headers = with_trace(headers, trace)
+            if trace:
+                headers = with_trace(headers, trace)
             try:
                 body = queue.codec.encode(item)
                 key = own_id(queue, item)

@@ -134,9 +134,9 @@ class Sender:
 
     def _take_batch(self) -> list[_QueuedPack]:
         batch = [self._queued.popleft()]
-        items, size = len(batch[0].pack), batch[0].size
+        items, size = len(batch[0].pack.ids), batch[0].size
         while self._queued and self._queue.format == "wakeq":
-            items += len(self._queued[0].pack)
+            items += len(self._queued[0].pack.ids)
             size += self._queued[0].size
             if items > MAX_PACK_ITEMS or size > _MAX_SHARED_BYTES:
                 break
@@ -147,7 +147,8 @@ class Sender:
         pack.delay = self.delay
         puts = await all_of([self._put(encoded) for encoded in fit(pack, self._queue.format)])
         # Whatever covers the latest message covers those before it.
-        return max(stored for stored, _ in puts)
+        latest, _ = max(puts)
+        return latest
 
     async def _put(self, encoded: EncodedPack) -> tuple[Stored, str]:
         shard = next(self._put_numbers) % self._queue.shards

@@ -11,12 +11,12 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from pubsub.headers import MAX_TRACE_LENGTH, NO_HEADERS, Headers
 
 _UNTRACED = contextlib.nullcontext(NO_HEADERS)
+_UNSET_PROVIDERS = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
 _ID, _COUNT = "messaging.message.id", "messaging.batch.message_count"
 
 
 def is_on() -> bool:
-    unset = trace.ProxyTracerProvider | trace.NoOpTracerProvider
-    return not isinstance(trace.get_tracer_provider(), unset)
+    return not isinstance(trace.get_tracer_provider(), _UNSET_PROVIDERS)
 
 
 def attributes(queue_name: str) -> dict[str, str]:

@@ -146,7 +146,7 @@ _HEADER_FIELDS = ("traces", "headers", "header_indexes")
 def encode(pack: Pack) -> str | None:
     """The message's text, which may be too long to store; None if past a pack's limits."""
     bodies = [] if pack.blob else pack.bodies
-    if len(pack) > MAX_PACK_ITEMS or sum(map(len, bodies)) > MAX_UNPACKED_BYTES:
+    if len(pack.ids) > MAX_PACK_ITEMS or sum(map(len, bodies)) > MAX_UNPACKED_BYTES:
         return None
     fields: dict[str, object] = {"ids": pack.ids}
     if pack.headers:
