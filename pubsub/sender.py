@@ -101,15 +101,15 @@ class Sender:
 
     # Storing
 
-    async def store(self, pack: Pack) -> Stored:
-        """Store a new pack's items, perhaps in one message with others, and start to cover them."""
+    def store(self, pack: Pack) -> asyncio.Future[Stored]:
+        """Start to store a new pack's items, perhaps beside others, and then to cover them."""
         size = sum(map(len, pack.bodies))
         if pack.blob or size > _MAX_SHARED_BYTES or b"\n" in pack.bodies[0]:
-            return await self._tasks.start_put(lambda: self._put_pack(pack))
+            return self._tasks.start_put(lambda: self._put_pack(pack))
         result: asyncio.Future[Stored] = self._tasks.new_result()
         self._queued.append(_QueuedPack(pack, size, result))
         self._start_shared_put()
-        return await result
+        return result
 
     def put(self, encoded: EncodedPack) -> asyncio.Future[tuple[Stored, str]]:
         """Start to store one message as it is, and then to cover it. Also gives its id."""
