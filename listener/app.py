@@ -1,30 +1,44 @@
-"""The listener: where handlers are declared, and what runs them."""
+"""The listener, as users see it: where handlers, middleware and hooks are declared."""
 
+import asyncio
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from functools import cached_property
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, Generic, TypeVar, Unpack, overload
 
-from listener.description import Description, Status
-from listener.handler import Batching, Handler
-from listener.options import HandlerArguments, HandlerOptions, ReadOptions, whole_number
-from listener.queue_listener import QueueListener
-from listener.registrar import Outputs, Registrar
-from listener.rules.workers import WorkerRule, default_rule
-from listener.service import Plan, Service
+from listener.delivery import Middleware
+from listener.description import Description, QueueDescription, Status
+from listener.options import (
+    HandlerArguments,
+    HandlerOptions,
+    ReadOptions,
+    WorkerRule,
+    checked_middleware,
+    default_rule,
+    whole_number,
+)
+from listener.service import Plan, QueuePlan, Service, create_task_that_cannot_exit
+from listener.signature import Batching, Handler, Outputs, Registrar
+from listener.state import QueueState
+from listener.watcher import MAX_WORKERS, Stop
 from pubsub.dead_letters import DeadLetter
 from pubsub.publisher import AsyncPublisher, Publisher
 from pubsub.queue import Queue
 from pubsub.settings import Options, Settings, check_names
 from triggers._runtime.clock import Duration, seconds
 from triggers._runtime.lifecycle import run_until_signalled
-from triggers._runtime.loop_thread import call_on, running_loop
-from triggers.audience import ObserverSet
+from triggers._runtime.loop_thread import running_loop
+from triggers._runtime.tasks import OnError
+from triggers._runtime.user_code import FiberLike
+from triggers.observers import Observer, ObserverCaller, ObserverSet, Subscription
 
 T = TypeVar("T")
 Out = TypeVar("Out")
 Hook = TypeVar("Hook", bound=Callable[[], object])
 DeadLetterHook = TypeVar("DeadLetterHook", bound=Callable[[DeadLetter], object])
+NextRead = Duration | Stop | None
+EmptyHook = TypeVar("EmptyHook", bound=Callable[[int], NextRead | Awaitable[NextRead]])
+AnyMiddleware = TypeVar("AnyMiddleware", bound=Middleware)
 
 
 class Listener:
@@ -51,8 +65,10 @@ class Listener:
             ReadOptions.checked(max_idle, min_interval, max_interval, batch_size, workers),
             seconds(shutdown_timeout, "shutdown_timeout"),
         )
-        self._serving: Service | None = None
-        self._has_served = self._stop_on_start = False
+        self._queue_listeners: dict[str, QueueListener[Any]] = {}
+        self._service: Service | None = None
+        """The latest run, which keeps its totals after it has ended."""
+        self._stop_on_start = False
 
     @overload
     def on(
@@ -87,9 +103,9 @@ class Listener:
             raise TypeError(f"output must be a Queue, not {type(output).__name__}")
         if not (serial_by is None or callable(serial_by)):
             raise TypeError(f"serial_by must be a function from an item to a key: {serial_by!r}")
-        listener, handling = self[queue], HandlerOptions.checked(**options)
+        plan, checked = self._plan_for(queue), HandlerOptions.checked(**options)
         return Registrar(
-            lambda fn: listener._set_handler(queue, Handler(fn, output, serial_by), handling)
+            lambda fn: self._set_handler(plan, queue, Handler(fn, output, serial_by), checked)
         )
 
     def on_batch(
@@ -100,46 +116,23 @@ class Listener:
         max_wait: Duration = 0.1,
         **options: Unpack[HandlerArguments],
     ) -> Registrar[list[T], object]:
-        """Handle lists of up to `size` items. A list that fails is halved until its culprits show.
+        """Handle lists of up to `size` items. One that fails is halved to find the items at fault.
 
         `concurrency` counts lists, and is 4 unless given.
         """
         options.setdefault("concurrency", 4)
-        listener, handling = self[queue], HandlerOptions.checked(**options)
+        plan, checked = self._plan_for(queue), HandlerOptions.checked(**options)
         batching = Batching(whole_number(size, "size", 100_000), seconds(max_wait, "max_wait"))
         return Registrar(
-            lambda fn: listener._set_handler(queue, Handler(fn, batching=batching), handling)
+            lambda fn: self._set_handler(plan, queue, Handler(fn, batching=batching), checked)
         )
 
-    def __getitem__(self, queue: Queue[T]) -> QueueListener[T]:
-        if not isinstance(queue, Queue):
-            raise TypeError(f"expected a Queue, not {type(queue).__name__}")
-        queues = self._plan.queues
-        return queues.get(queue.name) or queues.setdefault(
-            queue.name, QueueListener(queue, self._consumer_added)
-        )
-
-    @property
-    def queues(self) -> list[QueueListener[Any]]:
-        """Those that have a handler or an observer."""
-        return [queue for queue in list(self._plan.queues.values()) if queue._is_wanted()]
-
-    @property
-    def events(self) -> ObserverSet:
-        """`app.events.subscribe(observer, *types)` observes the bus on this subscription."""
-        return self._plan.audience
-
-    @property
-    def publisher(self) -> Publisher:
-        """For `def` handlers. It shares the running listener's connections."""
-        return self._serving.publisher if self._serving else self._own_publisher
-
-    @property
-    def async_publisher(self) -> AsyncPublisher:
-        """For `async def` handlers, while the listener runs."""
-        if not self._serving:
-            raise RuntimeError("the listener is not running; make an AsyncPublisher of your own")
-        return self._serving.async_publisher
+    def middleware(self, middleware: AnyMiddleware) -> AnyMiddleware:
+        """Wrap every handler's calls in `middleware(call)`. The first one added is outermost."""
+        if self._running and self._running.consumers:
+            raise RuntimeError("this listener is running, so it cannot take more middleware")
+        self._plan.middleware.append(checked_middleware(middleware))
+        return middleware
 
     def on_startup(self, hook: Hook) -> Hook:
         """Call `hook()` before the first read. If it raises, the listener does not start."""
@@ -156,72 +149,177 @@ class Listener:
         self._plan.dead_letter_hooks.append(hook)
         return hook
 
+    def __getitem__(self, queue: Queue[T]) -> "QueueListener[T]":
+        plan = self._plan_for(queue)
+        return self._queue_listeners.setdefault(
+            queue.name, QueueListener(plan, self._plan.lock, lambda: self._service)
+        )
+
+    @property
+    def queues(self) -> "list[QueueListener[Any]]":
+        """Those that have a handler or an observer."""
+        return [self[plan.queue] for plan in list(self._plan.queues.values()) if plan.has_consumer]
+
+    @property
+    def events(self) -> ObserverSet:
+        """`app.events.subscribe(observer, *types)` observes the bus on this subscription."""
+        return self._plan.bus_observers
+
+    @property
+    def publisher(self) -> Publisher:
+        """For `def` handlers. It shares the running listener's connections."""
+        return service.publisher if (service := self._running) else self._own_publisher
+
+    @property
+    def async_publisher(self) -> AsyncPublisher:
+        """For `async def` handlers, while the listener runs."""
+        if not (service := self._running):
+            raise RuntimeError("the listener is not running; make an AsyncPublisher of your own")
+        return service.async_publisher
+
     def run(self) -> None:
         """Serve until `stop`, SIGINT or SIGTERM. A second signal exits at once."""
         if running_loop():
             raise RuntimeError("an event loop is already running here: use `await app.serve()`")
-        run_until_signalled(self.serve, self.stop)
+
+        async def serve() -> None:
+            asyncio.get_running_loop().set_task_factory(create_task_that_cannot_exit)
+            await self.serve()
+
+        run_until_signalled(serve, self.stop)
 
     async def serve(self) -> None:
         """Serve until `stop` or cancellation. Raises `ConfigurationError` if it never can."""
         await self.serve_with(self.describe().read_settings(), lambda error: None)
 
+    async def serve_with(self, settings: Settings, on_handler_error: OnError) -> None:
+        """`serve` for the test kit, which brings its own storage and hears of each failure."""
+        if self._running:
+            raise RuntimeError("this listener is already running")
+        self.describe().check()
+        self._service = service = Service(self._plan, settings, on_handler_error)
+        if self._stop_on_start:
+            self._stop_on_start = False
+            service.stop()
+        await service.run()
+
     def stop(self) -> None:
         """Begin to shut down, from any thread. `run` or `serve` returns when that is done."""
-        self._stop_on_start = not self._has_served
-        if serving := self._serving:
-            call_on(serving.loop, serving.stop)
+        self._stop_on_start = self._service is None
+        if service := self._running:
+            service.stop()
 
     def retire(self) -> None:
         """Stop, but let running items take as long as they need, unless `stop` is called too."""
-        if serving := self._serving:
-            call_on(serving.loop, serving.retire)
+        if service := self._running:
+            service.retire()
         else:
             self.stop()
 
+    def status(self, timeout: float = 3) -> Status:
+        """For a health check, from another thread. The event loop has `timeout` to answer."""
+        return self._service.status(timeout) if self._service else "starting"
+
     def describe(self) -> Description:
         """What has been declared so far, for tools such as the command line and the agent."""
+        plan, event_types = self._plan, tuple(self.events.types())
         return Description(
             tuple(queue.describe() for queue in self.queues),
-            tuple(self.events.types()),
-            bool(self._plan.queues or self.events.types() or self._plan.startup_hooks),
-            self._plan.shutdown_timeout,
+            event_types,
+            bool(plan.queues or event_types or plan.startup_hooks),
+            plan.shutdown_timeout,
             self._subscription,
             self._options.copy(),
         )
 
-    def status(self, timeout: float = 3) -> Status:
-        """For a health check, from another thread. The event loop has `timeout` to answer."""
-        service = self._serving
-        if not (service and service.started):
-            return "starting"
-        if service.stopping.is_set():
-            return "stopping"
-        answered = threading.Event()
-        call_on(service.loop, answered.set)
-        return "running" if answered.wait(timeout) else "stuck"
-
-    async def serve_with(
-        self, settings: Settings, on_handler_error: Callable[[BaseException], None]
-    ) -> None:
-        """`serve` for the test kit, which brings its own storage and hears of each failure."""
-        if self._serving:
-            raise RuntimeError("this listener is already running")
-        self.describe().check()
-        self._serving = serving = Service(self._plan, settings, on_handler_error)
-        self._has_served = True
-        if self._stop_on_start:
-            self._stop_on_start = False
-            serving.stopping.set()
-        try:
-            await serving.run()
-        finally:
-            self._serving = None
+    @property
+    def _running(self) -> Service | None:
+        service = self._service
+        return None if service is None or service.has_ended else service
 
     @cached_property
     def _own_publisher(self) -> Publisher:
         return Publisher(**self._options)
 
-    def _consumer_added(self) -> None:
-        if serving := self._serving:
-            call_on(serving.loop, serving.open_queues)
+    def _plan_for(self, queue: Queue[Any]) -> QueuePlan:
+        if not isinstance(queue, Queue):
+            raise TypeError(f"expected a Queue, not {type(queue).__name__}")
+        plans = self._plan.queues
+        return plans.get(queue.name) or plans.setdefault(queue.name, QueuePlan(queue))
+
+    def _set_handler(
+        self, plan: QueuePlan, queue: Queue[Any], handler: Handler, options: HandlerOptions
+    ) -> None:
+        if plan.handler:
+            raise ValueError(
+                f"Queue {queue.name!r} already has the handler {plan.handler.name}; "
+                "for more than one consumer, use app[queue].subscribe"
+            )
+        service = self._running
+        if service and queue.name in service.consumers:
+            raise RuntimeError(f"Queue {queue.name!r} is running, so it cannot take a handler")
+        plan.queue, plan.options, plan.handler = queue, options, handler
+        if service:
+            service.plan_changed()
+
+
+class QueueListener(Generic[T]):
+    """What `app[queue]` gives. Any thread may use it, before or while the listener runs."""
+
+    def __init__(
+        self, plan: QueuePlan, lock: threading.Lock, get_service: Callable[[], Service | None]
+    ) -> None:
+        self._plan, self._lock, self._get_service = plan, lock, get_service
+
+    @property
+    def queue(self) -> Queue[T]:
+        return self._plan.queue
+
+    def subscribe(
+        self, observer: Observer[T] | Callable[[T], object], *, fiber: FiberLike | None = None
+    ) -> Subscription:
+        """Give each item to `observer` too. An item is settled only when all have returned."""
+        subscription = ObserverCaller(observer, fiber, self._unsubscribe)
+        with self._lock:
+            self._set_observers((*self._plan.observers, subscription))
+        return subscription
+
+    def on_queue_empty(self, hook: EmptyHook) -> EmptyHook:
+        """Call `hook(idle_count)` after a worker's empty read.
+
+        It may return the delay before that worker's next read, or `STOP`.
+        """
+        self._plan.empty_hooks.append(hook)
+        return hook
+
+    def on_work_detected(self, hook: Hook) -> Hook:
+        """Call `hook()` when the queue was empty and now has work."""
+        self._plan.work_hooks.append(hook)
+        return hook
+
+    def start(self, workers: int = 1) -> None:
+        """Wake with this many workers, now or as soon as the listener runs."""
+        self._plan.first_workers = whole_number(workers, "workers", MAX_WORKERS)
+        if service := self._get_service():
+            service.plan_changed()
+
+    def query_state(self) -> QueueState:
+        service, name = self._get_service(), self.queue.name
+        return service.queue_state(name) if service else QueueState(name)
+
+    def describe(self) -> QueueDescription:
+        handler = self._plan.handler
+        items_per_call = handler.batching.size if handler and handler.batching else 1
+        output = handler.output if handler else None
+        return QueueDescription(self.queue, self._plan.options, output, items_per_call)
+
+    def _unsubscribe(self, subscription: ObserverCaller) -> None:
+        with self._lock:
+            self._set_observers(tuple(o for o in self._plan.observers if o is not subscription))
+
+    def _set_observers(self, observers: tuple[ObserverCaller, ...]) -> None:
+        self._plan.observers = observers
+        if service := self._get_service():
+            if consumer := service.consumers.get(self.queue.name):
+                consumer.chain.set_observers(observers)
+            service.plan_changed()

@@ -1,231 +1,690 @@
-"""One running queue: leases what its slots can start soon, and gives back what they cannot."""
+"""Leases one queue's messages, keeps their leases alive, and settles them.
+
+1. `Consumer.read` leases as many messages as the runner can start soon (`rules/prefetch.py`).
+2. Each becomes a `LeasedMessage`, and its items go to the runner, which records their outcomes.
+3. A timer renews the leases, saves the progress of slow packs, and releases what cannot start.
+4. When all of a message's items have finished, `LeasedMessage` stores their outputs, retries and
+   dead letters (`rules/outcome.py`), and only then deletes the message.
+"""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import math
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextvars import copy_context
+from dataclasses import replace
+from enum import Enum, auto
 
 from listener import telemetry
-from listener.handler import Handler
-from listener.handling.batches import BatchSlots
-from listener.handling.consumers import Consumers, Job
-from listener.handling.serial import SerialSlots
-from listener.holding.arrivals import Arrivals
-from listener.holding.held import LeasedMessage
-from listener.holding.leases import Leases
-from listener.holding.nudge import Nudge
-from listener.host import Host
-from listener.options import HandlerOptions
-from listener.rules.outcome import Failure, Piece, Release
-from listener.rules.prefetch import InFlight, Prefetch
-from listener.rules.wake import Found
+from listener.handler import CallChain
+from listener.hooks import QueueHooks
+from listener.isolation import CrashIsolation
+from listener.options import ReadOptions
+from listener.rules import outcome
+from listener.rules.outcome import Action, Deferral, Failure, Outcome, Piece, Progress, Release
+from listener.rules.prefetch import MAX_LEASED_BYTES, InFlight, Prefetch
+from listener.rules.wake import Found, State
 from listener.runner import Runner
-from listener.watcher import QueueWatcher, Reader
+from listener.state import Totals
+from listener.watcher import QueueWatcher, Reader, Stop
 from pubsub import wire
-from pubsub.errors import NewerFormat, Unreadable
-from pubsub.queue import Queue
+from pubsub.connection import Connection
+from pubsub.dead_letters import letters_in, load_blob
+from pubsub.errors import LeaseLost, NewerFormat, StorageFull, Unreadable
+from pubsub.packing import EncodedPack
+from pubsub.queue_client import POISON
 from pubsub.stores.base import Message
+from pubsub.wire import Pack
 from triggers._runtime.clock import monotonic, wall_time
 from triggers._runtime.log import get_logger
-from triggers._runtime.loop_thread import call_on
-from triggers._runtime.tasks import Signal, Tasks
+from triggers._runtime.loop_thread import call_on, running_loop
+from triggers._runtime.tasks import OnError, Signal, Tasks, all_of
+from triggers.errors import Unavailable
+from triggers.events import CloudQueueWorkDetectedTriggerEvent
+from triggers.router import WakeEvent
 
 log = get_logger("wakeq.listener")
 
 _TICK = 0.25
-_GIVE_BACK_AFTER = 0.45
+_RELEASE_AFTER = 0.45
+"""Seconds since the last read after which items that cannot start are released."""
+_RENEW_AFTER = 0.4
+"""The part of a lease after which it is renewed."""
+_SAVE_PROGRESS_EVERY = 2.0
+_PIECES_AT_ONCE = 32
 _SETTLE_TIMEOUT_AT_STOP = 4.0
+_MOST_LOST_MESSAGES = 1000
+_MOST_LOST_BYTES = MAX_LEASED_BYTES // 4
+
+_CRASHED = "its process died, or its lease ran out, on every attempt"
+_NO_BLOB = "its blob is gone; a duplicate of this message may already have been handled"
 
 
 class Consumer(Reader):
     def __init__(
-        self, queue: Queue[Any], handler: Handler | None, handling: HandlerOptions, host: Host
+        self,
+        connection: Connection,
+        chain: CallChain,
+        hooks: QueueHooks,
+        read_options: ReadOptions,
+        isolation: CrashIsolation,
+        on_error: OnError,
+        is_loop_ending: Callable[[], bool],
     ) -> None:
-        self._queue, self._handling = queue, handling
-        self._loop = asyncio.get_running_loop()
-        self._stored = stored = host.connection.queue_client(queue)
-        self.watcher = QueueWatcher(stored, self, host.pace, handling, host.fail)
-        self.consumers = Consumers(queue, handler, handling.timeout, host)
-        self._slots, self._solo_slots = (
-            _slots_for(self.consumers, handling, host, self._room_changed, solo)
-            for solo in (False, True)
-        )
-        host.solitude.admit(self._slots)
-        self.leases = Leases(stored, handling, self.consumers.output, host, self)
-        self._arrivals = Arrivals(
-            stored, self.leases, self._slots, self._solo_slots, handling.max_attempts, host
-        )
-        self._batch_size = host.pace.batch_size
-        self.flow = Prefetch(self._slots.capacity, self._batch_size)
-        self._nudge = Nudge(host.connection, queue)
-        self._ticker, self._ticking = Tasks(host.fail), False
-        self._arrived_at = 0.0
-        self._newer_format_reported = self._passing_over = False
-        self._emptied, self._retiring = Signal(), host.retiring
+        self.chain, self.hooks, self.options = chain, hooks, chain.options
+        self.queue, self.client = chain.queue, connection.queue_client(chain.queue)
+        self._connection, self._isolation = connection, isolation
+        self._batch_size = read_options.batch_size
+        self._loop, self._context = asyncio.get_running_loop(), copy_context()
+        self.watcher = QueueWatcher(self.client, self, read_options, self.options, on_error)
+        self._runner = Runner(chain, self._room_changed, on_error, is_loop_ending)
+        self._prefetch = Prefetch(self._runner.capacity, self._batch_size, self.options.lease)
+        self.requests, self._background = Tasks(on_error), Tasks(on_error)
+        self.totals = Totals()
+        self.leased: dict[Progress, LeasedMessage] = {}
+        self._by_id: dict[tuple[int, str], LeasedMessage] = {}
+        """Those that are leased, and those whose lease was lost, which may come back."""
+        self._lost: dict[LeasedMessage, None] = {}
+        self._preparing: dict[LeasedMessage, None] = {}
+        self._waiting_suspects: dict[LeasedMessage, None] = {}
+        self._last_bare_suspect: LeasedMessage | None = None
+        self._bytes = self._blob_bytes = self.settling = self._reads_for_lost = 0
+        self._in_order = asyncio.Lock() if self._keeps_order else contextlib.nullcontext()
+        self._message_ended = Signal()
+        self._last_read_at = 0.0
+        self._ticking = self._stopping = self._saw_newer_format = self._skipping = False
+
+    # Reading
+
+    def on_event(self, event: WakeEvent) -> None:
+        if isinstance(event, CloudQueueWorkDetectedTriggerEvent):
+            self._prefetch.hint(event.payload_size, event.messages)
+        self.watcher.on_event(event)
 
     @property
     def items_per_message(self) -> float:
-        return self.flow.items_per_message
+        return self._prefetch.items_per_message
 
     def has_room(self) -> bool:
         # Reads that overlap could overtake each other.
-        if self._slots.paused or (self._slots.keeps_order and self.flow.asked):
+        if self._runner.paused or (self._keeps_order and self._prefetch.requested):
             return False
-        return bool(self.consumers) and self._read_limit() > 0
+        return self.chain.has_consumer and bool(self._reads_for_lost or self._read_limit())
 
     async def read(self, shard: int) -> Found:
-        limit, asked_at = max(1, self._read_limit()), monotonic()
-        if self._passing_over:
-            limit = self._batch_size
-        self.flow.asked += limit
+        limit = self._batch_size if self._skipping else max(1, self._read_limit())
+        self._reads_for_lost, asked_at = max(0, self._reads_for_lost - limit), monotonic()
+        self._prefetch.requested += limit
         try:
-            messages = await self._stored.lease(shard, limit, self._handling.lease)
+            messages = await self.client.lease(shard, limit, self.options.lease)
         finally:
-            self.flow.asked -= limit
+            self._prefetch.requested -= limit
             self.watcher.room_changed()
-        arrived = [held for message in messages if (held := self._take(shard, message, asked_at))]
-        self._passing_over = bool(messages) and not arrived
-        if not arrived:
+        taken = [leased for one in messages if (leased := self._take(shard, one, asked_at))]
+        self._skipping = bool(messages) and not taken
+        if not taken:
             return Found.NOT_FOR_US if messages else Found.NOTHING
-        self.flow.saw(len(arrived), sum(h.size for h in arrived), sum(h.bytes for h in arrived))
-        self.consumers.follow_tracing()
-        self._slots.fill()
-        self._measure()
-        self._arrived_at = monotonic()
+        items, size = sum(m.progress.size for m in taken), sum(m.bytes for m in taken)
+        self._prefetch.record_read(len(taken), items, size)
+        self.chain.follow_tracing()
+        self._runner.start_slots()
+        self._measure_rate()
+        self._last_read_at = monotonic()
         if not self._ticking:
             self._ticking = True
-            self._ticker.spawn(self._tick())
+            self._background.spawn(self._tick())
         await asyncio.sleep(0)  # Handlers start before the next read is prepared.
         return Found.WORK
 
-    def requeued(self, shard: int, piece: Piece) -> None:
-        self.watcher.expect(shard, piece.delay)
-        if piece.untried:
-            self._nudge.note(shard, len(piece.pack))
+    def is_busy(self) -> bool:
+        return bool(self.leased or self.settling or self._runner.busy_slots)
 
-    def closed(self, held: LeasedMessage) -> None:
-        self._arrivals.closed(held)
-        self._room_changed()
-        if not self.leases.held:
-            self._emptied.notify()
-            self.watcher.all_settled()
+    def is_running_items(self) -> bool:
+        runner = self._runner
+        started = len(self.leased) > len(self._waiting_suspects)
+        return started or bool(runner.busy_slots or runner.overruns)
 
-    async def stop(self, timeout: float) -> None:
-        """Release what has not started, and give the rest `timeout` to finish."""
-        deadline = monotonic() + timeout
-        self.watcher.stop()
-        for slots in (self._slots, self._solo_slots):
-            self._give_back(slots.withdraw_all(), lambda items: items)
-        try:
-            await self._arrivals.stop()
-            await self.watcher.close()
-            while self.leases.held and self._retiring.is_set():
-                await self._emptied.wait(_TICK)
-                deadline = monotonic() + timeout
-            while self.leases.held and monotonic() < deadline:
-                await self._emptied.wait(deadline - monotonic())
-            for slots in (self._slots, self._solo_slots):
-                await slots.join(max(0, deadline - monotonic()))
-        finally:
-            await self._let_go()
+    async def on_empty(self, idle_count: int) -> float | Stop | None:
+        return await self.hooks.queue_empty(idle_count)
 
-    async def _let_go(self) -> None:
-        await self.watcher.close(timeout=0)  # In case the wait for it was cancelled.
-        for slots in (self._slots, self._solo_slots):
-            if slots.active:
-                log.warning("Queue %r stopped with handlers still running", self._queue.name)
-                await slots.cancel()
-        await self.leases.close(_SETTLE_TIMEOUT_AT_STOP)
-        await self._ticker.cancel()
-        await self._nudge.close()
+    def on_work(self) -> None:
+        self.hooks.work_detected()
 
-    def _take(self, shard: int, message: Message, asked_at: float) -> LeasedMessage | None:
+    def on_change(self) -> None:
+        while self._lost and self.watcher.state is State.ASLEEP:  # They will not come back.
+            self._forget(next(iter(self._lost)))
+
+    @property
+    def _keeps_order(self) -> bool:
+        return self._runner.policy.keeps_order
+
+    def _read_limit(self) -> int:
+        if suspect := self._last_bare_suspect:
+            # If it crashes, every bare message leased beside it loses an attempt.
+            return 0 if suspect.progress in self.leased or self._prefetch.requested else 1
+        startable = self._runner.startable + sum(m.progress.size for m in self._preparing)
+        messages = len(self.leased) - len(self._waiting_suspects)
+        blocked = self._runner.policy.blocked
+        return self._prefetch.read_limit(
+            InFlight(startable, blocked, messages, self.settling, self._bytes)
+        )
+
+    def _take(self, shard: int, message: Message, asked_at: float) -> "LeasedMessage | None":
         unreadable = None
         try:
             pack = wire.decode(message)
         except Unreadable as error:
             pack, unreadable = wire.verbatim(message), error
         except NewerFormat as error:
-            if not self._newer_format_reported:
-                self._newer_format_reported = True
-                log.warning("Messages in queue %r are left alone: %s", self._queue.name, error)
+            if not self._saw_newer_format:
+                self._saw_newer_format = True
+                log.warning("Messages in queue %r are left alone: %s", self.queue.name, error)
             return None
-        held = LeasedMessage(shard, message, pack, self._completed)
-        held.writable = self._queue.format == "wakeq" or not wire.is_bare(message)
-        self.leases.hold(held, asked_at)
+        known = self._by_id.get((shard, message.id))
+        if known and known.rejoin(message, pack, asked_at):
+            return known
+        leased = LeasedMessage(self, shard, message, pack, asked_at)
         if unreadable:
-            held.set_back(Failure(str(unreadable), final=True, ran=False))
-            return held
-        if not pack.attempts:
-            telemetry.record_latency(self._queue.name, wall_time() - pack.enqueued - pack.delay)
-        self._arrivals.admit(held)
-        return held
+            leased.progress.finish_unrun(Failure(str(unreadable), final=True, ran=False))
+        else:
+            if not pack.attempts:
+                telemetry.record_latency(self.queue.name, wall_time() - pack.enqueued - pack.delay)
+            self._admit(leased)
+        return leased
 
-    def _completed(self, held: LeasedMessage) -> None:
-        def settle() -> None:
-            self.leases.save(held)
-            self._room_changed()
+    # Getting a message to the runner
 
-        call_on(self._loop, settle)
+    def _admit(self, message: "LeasedMessage") -> None:
+        action, progress = message.triage(), message.progress
+        is_bare_suspect = message.is_bare and action is not Action.RUN
+        self._last_bare_suspect = message if is_bare_suspect else None
+        if action is Action.DEAD:
+            progress.finish_unrun(Failure(_CRASHED, final=True, ran=False))
+        elif action is Action.SPLIT:
+            progress.finish_unrun(Release(math.ceil(progress.size / outcome.WIDEST_SPLIT)))
+        elif self._stopping:
+            progress.finish_unrun(Release())
+        elif action is Action.RUN_AS_SUSPECT:
+            self._waiting_suspects[message] = None
+            self._background.spawn(self._run_suspect(message))
+        elif action is Action.NOTE_AND_RUN or progress.pack.blob or self._must_wait():
+            self._preparing[message] = None
+            self._background.spawn(self._prepare_and_run(message, action))
+        else:
+            self._runner.add(progress)
 
-    def is_busy(self) -> bool:
-        leases = self.leases
-        return bool(leases.held or leases.settling or self._slots.active or self._solo_slots.active)
+    def _must_wait(self) -> bool:
+        return self._isolation.one_runs_alone or (self._keeps_order and bool(self._preparing))
 
-    def _room_changed(self) -> None:
-        self._measure()
-        self.watcher.room_changed()
+    async def _prepare_and_run(self, message: "LeasedMessage", action: Action) -> None:
+        async with self._in_order:
+            await self._isolation.before_other_work()
+            if action is Action.NOTE_AND_RUN:
+                await message.write_notes()
+            await self._run(message)
 
-    def _measure(self) -> None:
-        slots = self._slots
-        self.flow.speed.observe(monotonic(), slots.finished, busy=slots.active > 0)
+    async def _run_suspect(self, message: "LeasedMessage") -> None:
+        slots = outcome.suspect_slots(message.progress.pack, self.options)
+        async with self._isolation.slot(slots, message.note_company) as alone:
+            if message not in self._waiting_suspects:  # Its lease was lost while it waited.
+                return
+            log.warning(
+                "Message %s of queue %r may have caused a crash, so it runs with at most %d other "
+                "such messages",
+                *(message.id, self.queue.name, slots - 1),
+            )
+            del self._waiting_suspects[message]
+            self._preparing[message] = None
+            has_notes = await message.note_start_as_suspect(slots, alone)
+            await self._run(message, may_run=has_notes)
+            self._runner.policy.flush()
+            # The slot is kept until the message is gone, or the next suspect's crash would be
+            # blamed on it, and until its handlers have ended, which a lost lease does not do.
+            while message.progress in self.leased or not message.progress.is_complete:
+                await self._message_ended.wait()
 
-    def _read_limit(self) -> int:
-        slots, leases = self._slots, self.leases
-        if self._arrivals.wary:
-            return 0 if leases.held or self.flow.asked else 1
-        startable = len(slots.ready) + slots.running + self._arrivals.waiting
-        items = startable + slots.blocked
-        burden = InFlight(startable, items, len(leases.held), leases.settling, leases.bytes)
-        return self.flow.read_limit(burden)
+    async def _run(self, message: "LeasedMessage", *, may_run: bool = True) -> None:
+        progress = message.progress
+        if progress.pack.blob:
+            while self._blob_bytes and self._blob_bytes + message.bytes > MAX_LEASED_BYTES:
+                await self._message_ended.wait()
+            await message.load_blob()
+        if self._preparing.pop(message, True):  # It has been released in the meantime.
+            return
+        if not may_run:
+            progress.finish_unrun(Release())
+        elif not progress.pack.bodies:
+            progress.finish_unrun(Failure(_NO_BLOB, final=True, ran=False))
+        else:
+            self._runner.add(progress)
+            self._runner.start_slots()
+
+    def _release_unstarted(self, message: "LeasedMessage") -> None:
+        for unstarted in (self._preparing, self._waiting_suspects):
+            if message in unstarted:
+                del unstarted[message]
+                message.progress.finish_unrun(Release())
+
+    # While messages are leased
 
     async def _tick(self) -> None:
-        slots = self._slots
-        # Giving back would undo the order, or cost an attempt that cannot be noted.
-        may_give_back = not slots.keeps_order and self._queue.format == "wakeq"
-        while self.leases.held:
+        runner = self._runner
+        # Releasing would undo the order, or cost a bare message an attempt.
+        may_release = not self._keeps_order and self.queue.format == "wakeq"
+        while self.leased:
             await asyncio.sleep(_TICK)
             self._room_changed()
             now = monotonic()
-            if may_give_back and slots.saturated and now - self._arrived_at >= _GIVE_BACK_AFTER:
-                excess = self.flow.excess(len(slots.ready))
-                self._give_back(slots.withdraw(excess), self.flow.piece_size)
-            self.leases.tend(now)
+            if may_release and runner.is_full and now - self._last_read_at >= _RELEASE_AFTER:
+                excess = self._prefetch.excess(len(runner.waiting))
+                runner.release(excess, self._prefetch.piece_size)
+            for message in self.leased.values():
+                message.renew_or_save_if_due(now)
         self._ticking = False
 
-    def _give_back(self, jobs: list[Job], piece_size: Callable[[int], int]) -> None:
-        indexes: defaultdict[LeasedMessage, list[int]] = defaultdict(list)
-        for held, index, _ in jobs:
-            indexes[held].append(index)
-        for held, unstarted in reversed(indexes.items()):
-            # An untouched pack goes back whole, in one request.
-            whole = len(unstarted) == held.size
-            held.set_back(Release(held.size if whole else piece_size(len(unstarted))), unstarted)
-            self.leases.save(held)
+    def _room_changed(self) -> None:
+        self._measure_rate()
+        self.watcher.room_changed()
+
+    def _measure_rate(self) -> None:
+        runner = self._runner
+        self._prefetch.meter.observe(monotonic(), runner.finished, busy=runner.busy_slots > 0)
+
+    # What a leased message reports
+
+    def on_progress(self, progress: Progress) -> None:
+        """Called on any thread, in a handler's context, which must not spread from here."""
+
+        def save() -> None:
+            if message := self.leased.get(progress):
+                message.save()
+            self._message_ended.notify()
+            self._room_changed()
+
+        if running_loop() is self._loop:  # This saves a write to the loop's socket.
+            self._loop.call_soon(save, context=self._context)
+        else:
+            call_on(self._loop, save, self._context)
+
+    def on_leased(self, message: "LeasedMessage") -> None:
+        self.leased[message.progress] = self._by_id[message.shard, message.id] = message
+        self._lost.pop(message, None)
+        self._bytes += message.bytes
+
+    def on_blob_loading(self, size: int) -> None:
+        self._blob_bytes += size
+
+    def on_requeued(self, shard: int, piece: Piece) -> None:
+        self.watcher.expect(shard, piece.delay)
+        if piece.cause is Release:
+            self._connection.sender(self.queue).announce(shard, len(piece.pack))
+
+    def on_lease_ended(self, message: "LeasedMessage", *, may_come_back: bool) -> None:
+        del self.leased[message.progress]
+        self._bytes -= message.bytes
+        self._release_unstarted(message)
+        if may_come_back:
+            self._remember(message)
+        else:
+            self._forget(message)
+        self._message_ended.notify()
+        self._room_changed()
+        if not self.leased:
+            self.watcher.all_settled()
+
+    def _remember(self, message: "LeasedMessage") -> None:
+        self._lost[message] = None
+        while len(self._lost) > _MOST_LOST_MESSAGES or (
+            len(self._lost) > 1 and sum(lost.bytes for lost in self._lost) > _MOST_LOST_BYTES
+        ):
+            self._forget(next(iter(self._lost)))
+        self._background.spawn(self._read_when_visible(message))
+
+    def _forget(self, message: "LeasedMessage") -> None:
+        self._lost.pop(message, None)
+        if self._by_id.get((message.shard, message.id)) is message:
+            del self._by_id[message.shard, message.id]
+
+    async def _read_when_visible(self, lost: "LeasedMessage") -> None:
+        """Try to get it back before another listener runs it again, even with no slot free."""
+        await asyncio.sleep(self.options.lease)
+        if lost in self._lost:
+            self._reads_for_lost += 1
+            self.watcher.expect(lost.shard, _TICK)
+            self.watcher.room_changed()
+
+    # Stopping
+
+    async def stop(self, timeout: float, is_retiring: Callable[[], bool]) -> None:
+        """Release what has not started, and give the rest `timeout` to finish.
+
+        For as long as `is_retiring()` is true, that time has not begun.
+        """
+        deadline, self._stopping = monotonic() + timeout, True
+        self.chain.shutting_down = not is_retiring()
+        self.watcher.stop()
+        self._runner.stop()
+        for message in [*self._preparing, *self._waiting_suspects]:
+            self._release_unstarted(message)
+        try:
+            await self.watcher.close()
+            while self.leased and is_retiring():
+                await self._message_ended.wait(_TICK)
+                deadline = monotonic() + timeout
+            self.chain.shutting_down = True
+            while self.leased and monotonic() < deadline:
+                await self._message_ended.wait(deadline - monotonic())
+            await self._runner.join(max(0, deadline - monotonic()))
+        finally:
+            await self._stop_now()
+
+    async def _stop_now(self) -> None:
+        self.chain.shutting_down = True
+        await self.watcher.close(timeout=0)  # In case the wait for it was cancelled.
+        if self._runner.busy_slots:
+            log.warning("Queue %r stopped with handlers still running", self.queue.name)
+            await self._runner.cancel()
+        for message in self.leased.values():
+            message.settle_now()
+        await self.requests.join(_SETTLE_TIMEOUT_AT_STOP)
+        await self.requests.cancel()
+        await self._background.cancel()
 
 
-def _slots_for(
-    consumers: Consumers,
-    handling: HandlerOptions,
-    host: Host,
-    on_room: Callable[[], None],
-    solo: bool,
-) -> Runner:
-    handler, common = consumers.handler, (consumers, handling.concurrency, host, on_room)
-    if handler and handler.batching:
-        # No more items will join a message that runs alone, and all else waits for it.
-        batching = handler.batching._replace(max_wait=0) if solo else handler.batching
-        return BatchSlots(*common, batching)
-    if handler and handler.serial_by:
-        return SerialSlots(*common, handler.serial_by)
-    return Runner(*common)
+class Lease(Enum):
+    HELD = auto()
+    SETTLING = auto()
+    """The request that deletes the message, or hands it back, is under way."""
+    LOST = auto()
+    """Its receipt is stale, or storage is out of reach. It is HELD again if it comes back."""
+    ENDED = auto()
+
+
+class LeasedMessage:
+    """The only object that changes a message in storage while this listener has it."""
+
+    def __init__(
+        self, consumer: Consumer, shard: int, message: Message, pack: Pack, asked_at: float
+    ) -> None:
+        self._consumer, self._client = consumer, consumer.client
+        self.shard, self.id, self._pack = shard, message.id, pack
+        self.bytes = pack.blob_bytes or sum(map(len, pack.bodies))
+        self.progress = Progress(pack, consumer.on_progress)
+        self.is_bare = consumer.queue.format != "wakeq" and wire.is_bare(message)
+        """Consumers that are not wakeq must be able to read it, so it takes no notes."""
+        self._bare_text = message.text if self.is_bare else None
+        self._one_request = asyncio.Lock()
+        self._saved = self._counted = 0
+        """So many of the finished items have had their outcomes stored, and added to the totals."""
+        self._saved_at, self._loaded_bytes = asked_at, 0
+        self._saving = self._renewing = self._settle_now = False
+        self._all_succeeded = True
+        self._reads: int
+        self._begin_lease(message, asked_at)
+
+    def triage(self) -> Action:
+        triage = outcome.triage_bare if self.is_bare else outcome.triage
+        return triage(self._pack, self._reads, self._consumer.options.max_attempts)
+
+    def rejoin(self, message: Message, pack: Pack, asked_at: float) -> bool:
+        """A read has brought this message again. Take the new lease, if its run is still ours."""
+        if message.reads <= self._reads:  # This answer is older than the lease that is held.
+            return self._lease is not Lease.LOST
+        handed_back = self._lease is Lease.SETTLING and self.is_bare
+        if handed_back or not outcome.unexplained_reads(pack, message.reads):
+            return False
+        self._pack.reads = message.reads - 1
+        if self._lease is Lease.LOST:
+            self._begin_lease(message, asked_at)
+        else:
+            self._receipt, self._reads = message.receipt, message.reads
+        if self.progress.is_complete:
+            self.save()
+        else:
+            self._consumer.requests.spawn(self.write_notes())
+        return True
+
+    # Before its items run
+
+    async def write_notes(self) -> bool:
+        """Put its counters in the message, so that a crash from now on is counted rightly.
+
+        Gives False if they do not fit.
+        """
+        if self.is_bare:
+            return True
+        if text := self._text_with_notes():
+            with self._losing_lease_on_failure():
+                await self._extend_lease(text)
+        return text is not None
+
+    async def note_start_as_suspect(self, slots: int, alone: bool) -> bool:
+        self._pack.suspects, self._pack.alone = slots, alone
+        return await self.write_notes()
+
+    async def note_company(self) -> None:
+        self._pack.alone = False
+        await self.write_notes()
+
+    async def load_blob(self) -> None:
+        if self._lease is Lease.HELD:
+            self._loaded_bytes = self.bytes
+            self._consumer.on_blob_loading(self.bytes)
+            with self._losing_lease_on_failure():
+                await load_blob(self._client, self._pack)
+
+    # While they run
+
+    def renew_or_save_if_due(self, now: float) -> None:
+        if now >= self._renew_at and not self._renewing:
+            self._renewing = True
+            self._consumer.requests.spawn(self._renew())
+        is_due = self.progress.outcomes or now - self._saved_at >= _SAVE_PROGRESS_EVERY
+        if is_due and len(self.progress.finished) > self._saved:
+            self.save()
+
+    async def _renew(self) -> None:
+        with self._losing_lease_on_failure():
+            try:
+                await self._extend_lease(None)
+            except (Unavailable, StorageFull) as error:
+                name = self._consumer.queue.name
+                log.warning("A lease in queue %r is not renewed yet: %s", name, error)
+        self._renewing = False
+
+    async def _extend_lease(self, text: str | None) -> None:
+        began, lease = monotonic(), self._consumer.options.lease
+
+        async def update(receipt: str) -> None:
+            fresh = await self._client.update(self.shard, self.id, receipt, lease, text)
+            if self._receipt == receipt:
+                self._receipt, self._renew_at = fresh, began + _RENEW_AFTER * lease
+
+        await self._with_receipt(update)
+
+    # As they finish
+
+    def save(self) -> None:
+        """Store what has happened so far. If every item has finished, settle the message."""
+        if self._lease is Lease.HELD and not self._saving:
+            self._saving = True
+            self._consumer.settling += 1
+            self._consumer.requests.spawn(self._save())
+
+    def settle_now(self) -> None:
+        """Save what has finished, and release the items that have not."""
+        self._settle_now = True
+        self.save()
+
+    async def _save(self) -> None:
+        try:
+            with self._losing_lease_on_failure():
+                await self._store_outcomes()
+        finally:
+            self._saving = False
+            self._consumer.settling -= 1
+        if self._settle_now or self.progress.is_complete:
+            self.save()
+
+    async def _store_outcomes(self) -> None:
+        progress, finished = self.progress, self.progress.finished.copy()
+        is_last = self._settle_now or len(finished) == progress.size
+        newly_finished = finished[self._saved :]
+        self._add_to_totals(finished)
+        outcomes = _outcomes_of(progress, newly_finished)
+        if is_last:
+            outcomes.update(dict.fromkeys(_not_among(finished, progress.size), Release()))
+        if progress.outputs:
+            await self._publish_outputs(newly_finished)
+        pieces, kept = [], None
+        if outcomes:
+            self._all_succeeded = False
+            pieces = outcome.divide(self._pack, outcomes, self._consumer.options, wall_time())
+            kept = self._keep_in_place(pieces) if is_last else None
+        for first in range(0, len(pieces), _PIECES_AT_ONCE):
+            await all_of([self._store(piece) for piece in pieces[first : first + _PIECES_AT_ONCE]])
+        if kept:
+            return await self._hand_back(*kept)
+        self._saved, self._saved_at = len(finished), monotonic()
+        for index in outcomes:
+            progress.outcomes.pop(index, None)
+        if is_last:
+            await self._delete()
+        elif not progress.is_complete:
+            await self._extend_lease(self._text_with_notes())
+        return None
+
+    def _add_to_totals(self, finished: list[int]) -> None:
+        uncounted, self._counted = finished[self._counted :], len(finished)
+        outcomes, totals = _outcomes_of(self.progress, uncounted), self._consumer.totals
+        totals.handled += len(uncounted) - len(outcomes)
+        totals.failed += sum(isinstance(one, Failure) and one.ran for one in outcomes.values())
+
+    async def _publish_outputs(self, indexes: list[int]) -> None:
+        by_item, queue = self.progress.outputs, self._consumer.chain.output
+        if queue and (outputs := [one for index in indexes for one in by_item.get(index, ())]):
+            await queue.publish(outputs)
+            for index in indexes:
+                by_item.pop(index, None)
+
+    def _keep_in_place(self, pieces: list[Piece]) -> tuple[Piece, str | None] | None:
+        """Take out a piece that this message can become, which saves a request, with its text."""
+        piece = pieces[-1]
+        if piece.pack.death:
+            return None
+        if self.is_bare:
+            # Its next read would count as an attempt, so a deferral needs a fresh copy.
+            return None if piece.cause is Deferral else (pieces.pop(), None)
+        text = wire.encode_if_it_fits(replace(piece.pack, reads=self._reads))
+        return (pieces.pop(), text) if text else None
+
+    async def _store(self, piece: Piece) -> None:
+        consumer = self._consumer
+        if self._lease is not Lease.HELD:
+            raise LeaseLost("the lease was lost while the outcomes were being stored")
+        if piece.pack.death:
+            await self._client.put_pack(POISON, piece.pack)
+            # Hooks run before the message is deleted, so a crash repeats them and skips none.
+            for letter in letters_in(consumer.queue.name, piece.pack):
+                consumer.totals.dead_letters += 1
+                await consumer.hooks.dead_letter(letter)
+            return
+        if not self.is_bare:
+            await self._client.put_pack(self.shard, piece.pack, piece.delay)
+        else:
+            copy = EncodedPack(piece.pack, self._bare_text)
+            await self._client.put(self.shard, copy, piece.delay)
+        consumer.on_requeued(self.shard, piece)
+
+    async def _hand_back(self, piece: Piece, text: str | None) -> None:
+        async def update(receipt: str) -> None:
+            self._lease = Lease.SETTLING
+            await self._client.update(self.shard, self.id, receipt, piece.delay, text)
+            self._consumer.on_requeued(self.shard, piece)
+            self._end_lease(Lease.ENDED)
+
+        await self._with_receipt(update)
+
+    async def _delete(self) -> None:
+        async def delete(receipt: str) -> None:
+            self._lease, unconfirmed_tries = Lease.SETTLING, []
+            try:
+                await self._client.delete(
+                    self.shard, self.id, receipt, lambda: unconfirmed_tries.append(receipt)
+                )
+            except LeaseLost:
+                # Nobody else can have it yet, so a try whose answer was lost has deleted it.
+                if not (unconfirmed_tries and monotonic() < self._renew_at):
+                    raise
+                self._all_succeeded = False  # That is not sure enough to delete its blob.
+            self._end_lease(Lease.ENDED)
+
+        await self._with_receipt(delete)
+        if self._pack.blob and self._all_succeeded and self._lease is Lease.ENDED:
+            try:
+                await self._client.delete_blob(self._pack.blob)
+            except Unavailable as error:
+                log.warning("Blob %r is left as an orphan: %s", self._pack.blob, error)
+
+    # The lease
+
+    def _begin_lease(self, message: Message, asked_at: float) -> None:
+        self._receipt, self._reads = message.receipt, message.reads
+        self._renew_at = asked_at + _RENEW_AFTER * self._consumer.options.lease
+        self._lease, self.progress.lease_is_lost = Lease.HELD, False
+        self._consumer.on_leased(self)
+
+    def _end_lease(self, state: Lease) -> None:
+        if self._lease in (Lease.HELD, Lease.SETTLING):
+            self._lease, self.progress.lease_is_lost = state, True
+            self._consumer.on_blob_loading(-self._loaded_bytes)
+            self._loaded_bytes = 0
+            self._consumer.on_lease_ended(self, may_come_back=state is Lease.LOST)
+
+    async def _with_receipt(self, request: Callable[[str], Awaitable[None]]) -> None:
+        """Each request makes the last receipt stale, so they go one at a time."""
+        async with self._one_request:
+            while self._lease in (Lease.HELD, Lease.SETTLING):
+                receipt = self._receipt
+                try:
+                    return await request(receipt)
+                except LeaseLost:
+                    if receipt == self._receipt:  # Otherwise it has been leased again since.
+                        raise
+        return None
+
+    @contextlib.contextmanager
+    def _losing_lease_on_failure(self) -> Iterator[None]:
+        """A message that is let go comes back when its lease runs out."""
+        try:
+            yield
+        except (LeaseLost, Unavailable, StorageFull) as error:
+            if self._lease in (Lease.HELD, Lease.SETTLING):
+                self._consumer.totals.lost_leases += 1
+                log.warning(
+                    "Lost the lease on message %s of queue %r, so its items may run again: %s",
+                    *(self.id, self._consumer.queue.name, error),
+                )
+                self._end_lease(Lease.LOST)
+        except BaseException:
+            self._all_succeeded = False
+            self._end_lease(Lease.ENDED)
+            raise
+
+    def _text_with_notes(self) -> str | None:
+        """The message without the items whose outcomes are stored. None if that does not fit."""
+        pack, progress = self._pack, self.progress
+        if not (unsaved := _not_among(progress.finished[: self._saved], progress.size)):
+            return None
+        rest = pack.piece(unsaved)
+        rest.reads, rest.alone, rest.suspects = pack.reads, pack.alone, pack.suspects
+        return wire.encode_if_it_fits(rest)
+
+
+def _outcomes_of(progress: Progress, indexes: Sequence[int]) -> dict[int, Outcome]:
+    outcomes = progress.outcomes
+    return {index: outcomes[index] for index in indexes if index in outcomes} if outcomes else {}
+
+
+def _not_among(indexes: Sequence[int], size: int) -> list[int]:
+    return [] if len(indexes) == size else sorted(set(range(size)).difference(indexes))

@@ -1,13 +1,18 @@
-"""What a handler can ask about its item, and how it can refuse one."""
+"""What handlers and middleware are told about an item, and how they can put one back."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Any, Protocol
 
+from pubsub.headers import NO_HEADERS, Headers
+from pubsub.queue import Queue
 from pubsub.stores.base import MAX_VISIBILITY
 from triggers._runtime.clock import Duration, seconds
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Delivery:
     """Given to a handler that has a parameter of this type."""
 
@@ -16,6 +21,45 @@ class Delivery:
     attempt: int
     """From 1."""
     enqueued_at: datetime
+    headers: Headers = field(default=NO_HEADERS, compare=False)
+
+    @property
+    def stopping(self) -> bool:
+        """True once the run should wind up: at shutdown, at its timeout, or on a lost lease."""
+        is_stopping = vars(self).get("_is_stopping")
+        return bool(is_stopping and is_stopping())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy, such as one sent to another process, is not tied to the run.
+        return Delivery, (self.id, self.attempt, self.enqueued_at, self.headers)
+
+
+def tie_to_run(delivery: Delivery, is_stopping: Callable[[], bool]) -> Delivery:
+    """This is kept out of the fields, so that a `Delivery` stays plain data."""
+    vars(delivery)["_is_stopping"] = is_stopping
+    return delivery
+
+
+class Call(Protocol):
+    """One call of a handler, as middleware sees it."""
+
+    @property
+    def queue(self) -> Queue[Any]: ...
+
+    @property
+    def items(self) -> Sequence[Any]:
+        """One item, or those of a batch."""
+
+    @property
+    def deliveries(self) -> Sequence[Delivery]:
+        """One for each item."""
+
+    @property
+    def headers(self) -> Headers:
+        """The headers that all the items share."""
+
+
+Middleware = Callable[[Call], AbstractContextManager[object] | AbstractAsyncContextManager[object]]
 
 
 class Retry(Exception):
@@ -28,6 +72,16 @@ class Retry(Exception):
             raise TypeError("Retry takes a reason in words; give a delay as Retry(after=...)")
         super().__init__(reason)
         self.after = None if after is None else seconds(after, "after", most=MAX_VISIBILITY)
+
+
+class Defer(Exception):
+    """Put the item back, to run `after` this long. This costs no attempt."""
+
+    after = 0.0
+
+    def __init__(self, after: Duration) -> None:
+        self.after = seconds(after, "after", most=MAX_VISIBILITY)
+        super().__init__(self.after)
 
 
 class Reject(Exception):

@@ -1,13 +1,31 @@
 """A listener's options, checked when they are given."""
 
+import inspect
 import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self, TypedDict, Unpack
 
-from listener.rules.workers import WorkerRule, default_rule
+from listener.delivery import Middleware
 from pubsub.stores.base import MAX_MESSAGES_PER_READ, MAX_VISIBILITY
 from triggers._runtime.backoff import Backoff
 from triggers._runtime.clock import Duration, seconds
+
+WorkerRule = Callable[[int], int]
+"""From a queue's depth, in items, to a number of workers."""
+
+
+def default_rule(depth: int) -> int:
+    """A worker reads 32 messages a request, so a few keep any number of handlers busy."""
+    return max(1, min(8, math.ceil(math.sqrt(depth / 32))))
+
+
+def table_rule(below: Mapping[int, int], otherwise: int) -> WorkerRule:
+    """`table_rule({100: 10, 1000: 50}, 100)`: 10 workers below 100 items, 50 below 1,000."""
+    steps = sorted(below.items())
+    if not all(type(workers) is int and workers >= 1 for workers in (*below.values(), otherwise)):
+        raise ValueError("every worker count in a table must be a whole number, at least 1")
+    return lambda depth: next((workers for limit, workers in steps if depth < limit), otherwise)
 
 
 def whole_number(value: object, name: str, most: int = 10**9) -> int:
@@ -57,6 +75,7 @@ class HandlerArguments(TypedDict, total=False):
     max_retry_delay: Duration
     poll: Duration | None
     workers: WorkerRule | None
+    middleware: Sequence[Middleware]
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +89,7 @@ class HandlerOptions:
     retry: Backoff
     poll: float | None
     workers: WorkerRule | None
+    middleware: tuple[Middleware, ...]
 
     @classmethod
     def checked(cls, **given: Unpack[HandlerArguments]) -> Self:
@@ -86,7 +106,26 @@ class HandlerOptions:
             Backoff(first, seconds(longest, "max_retry_delay", least=first, most=MAX_VISIBILITY)),
             None if poll is None else seconds(poll, "poll", least=0.01),
             None if workers is None else _rule(workers),
+            _middleware_list(given.get("middleware", ())),
         )
+
+
+def checked_middleware(middleware: Middleware) -> Middleware:
+    if not callable(middleware):
+        raise TypeError(f"middleware must be a function of a Call, not {middleware!r}")
+    for is_generator, decorator in (
+        (inspect.isgeneratorfunction, "contextmanager"),
+        (inspect.isasyncgenfunction, "asynccontextmanager"),
+    ):
+        if is_generator(middleware):
+            raise TypeError(f"{middleware!r} yields, so decorate it with @contextlib.{decorator}")
+    return middleware
+
+
+def _middleware_list(middleware: Sequence[Middleware]) -> tuple[Middleware, ...]:
+    if not isinstance(middleware, Sequence):
+        raise TypeError(f"middleware must be a list, as in middleware=[...], not {middleware!r}")
+    return tuple(map(checked_middleware, middleware))
 
 
 def _rule(rule: WorkerRule) -> WorkerRule:

@@ -1,170 +1,222 @@
-"""Runs waiting items, up to `concurrency` at once. A slot exists only while it has work."""
+"""Runs a queue's waiting items, in up to `concurrency` slots.
+
+1. `add` queues a message's items, and `start_slots` starts a slot for each call that is ready.
+2. A slot takes the next items from the queue's policy (`policies.py`), and passes them down the
+   call chain (`handler.py`) in a fresh context. It is a task, or a thread for a `def` handler.
+3. It records each item's outcome in the message's `Progress`, and ends when nothing is waiting.
+"""
 
 import asyncio
-from collections import deque
-from collections.abc import Callable
-from itertools import repeat
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 
-from listener.handling.consumers import Consumers, Job
-from listener.holding.held import Emitted, LeasedMessage
-from listener.host import Host
-from listener.rules.outcome import Excused
-from triggers._runtime.tasks import Tasks
+from listener.handler import CallChain, Entry, HandlerTimeout, Run
+from listener.policies import Batches, OneByOne, OnePerKey, Policy, entries_of, take_newest
+from listener.rules.outcome import NotRun, Progress, Release
+from triggers._runtime import forks
+from triggers._runtime.log import get_logger
+from triggers._runtime.loop_thread import call_on
+from triggers._runtime.tasks import OnError, Tasks
+from triggers._runtime.user_code import resume_in_context
 
-_TURN = 0.004
-"""Handlers that never wait must leave the event loop to reads and renewals this often."""
+log = get_logger("wakeq.listener")
+
+_TIME_SLICE = 0.004
+"""Handlers that never await must leave the event loop to reads and renewals this often."""
+_OVERRUNS_PER_SLOT = 2
+_ENDED = object()
 
 
 class Runner:
-    """Runner take from the left of `ready`, on any thread; `withdraw` takes from the right."""
-
-    keeps_order = False
-
     def __init__(
-        self, consumers: Consumers, concurrency: int, host: Host, on_room: Callable[[], None]
+        self,
+        chain: CallChain,
+        on_room: Callable[[], None],
+        on_error: OnError,
+        is_loop_ending: Callable[[], bool],
     ) -> None:
-        self._consumers, self._concurrency = consumers, concurrency
-        self._host, self._on_room = host, on_room
-        self._loop = asyncio.get_running_loop()
-        self._tasks = Tasks(host.fail)
-        self._turn_ends = 0.0
-        self.ready: deque[Job] = deque()
-        self._take: Callable[[], Job] = self.ready.popleft
-        """Gives the next job that may run, or raises `IndexError`."""
-        self.active = self.finished = 0
-        self.paused = self._cancelled = False
+        self._chain, self._on_room, self._is_loop_ending = chain, on_room, is_loop_ending
+        self._concurrency = chain.options.concurrency
+        self._loop, self._slots = asyncio.get_running_loop(), Tasks(on_error)
+        self.waiting: deque[Entry] = deque()
+        self.policy = self._choose_policy()
+        self.busy_slots = self.finished = 0
+        self.overruns = 0
+        """Threads that are still running a `def` handler past its timeout."""
+        self.paused = self._stopping = self._cancelled = False
+        self._slice_ends = 0.0
+        self._forks = forks.depth
 
     @property
     def capacity(self) -> int:
         """Items that can run at once."""
-        return self._concurrency
+        return self._concurrency * self.policy.items_per_call
 
     @property
-    def running(self) -> int:
-        return self.active
+    def startable(self) -> int:
+        """Items that are running or wait only for a slot. A short batch counts as a full one."""
+        return self.busy_slots * self.policy.items_per_call + len(self.waiting)
 
     @property
-    def blocked(self) -> int:
-        """Items that wait for something other than a slot."""
-        return 0
+    def is_full(self) -> bool:
+        return self.paused or self.busy_slots >= self._concurrency
 
-    @property
-    def saturated(self) -> bool:
-        return self.paused or self.active >= self._concurrency
+    def add(self, progress: Progress) -> None:
+        self.waiting.extend(entries_of(progress))
 
-    def add(self, held: LeasedMessage) -> None:
-        """Queue its items. Nothing starts until `fill`."""
-        self.ready.extend(zip(repeat(held), range(held.size), repeat(None)))
+    def start_slots(self) -> None:
+        if self._stopping:
+            self._release_all()
+        elif not self.paused:
+            self._slice_ends = self._loop.time() + _TIME_SLICE
+            for _ in range(self.policy.calls_ready(self._concurrency - self.busy_slots)):
+                self.busy_slots += 1
+                self._slots.spawn(self._run_slot())
 
-    def fill(self) -> None:
-        if not self.paused:
-            self._turn_ends = self._loop.time() + _TURN
-            for _ in range(min(len(self.ready), self._concurrency - self.active)):
-                self.active += 1
-                self._tasks.spawn(self._occupy())
+    def release(self, most: float, piece_size: Callable[[int], int]) -> None:
+        """Give up the newest waiting items, so that they go back to the queue."""
+        unstarted: defaultdict[Progress, list[int]] = defaultdict(list)
+        for progress, index, _ in take_newest(self.waiting, most):
+            unstarted[progress].append(index)
+        for progress, indexes in unstarted.items():
+            # An untouched pack goes back whole, in one request.
+            size = progress.size if len(indexes) == progress.size else piece_size(len(indexes))
+            progress.finish_unrun(Release(size), indexes)
 
-    def pause(self) -> None:
-        self.paused = True
-
-    def resume(self) -> None:
-        self.paused = False
-        self.fill()
-        self._on_room()
-
-    def withdraw(self, most: int) -> list[Job]:
-        """Take back the newest waiting items."""
-        jobs: list[Job] = []
-        try:
-            while len(jobs) < most:
-                jobs.append(self.ready.pop())
-        except IndexError:
-            pass
-        return jobs
-
-    def withdraw_all(self) -> list[Job]:
-        return self.withdraw(len(self.ready))
+    def stop(self) -> None:
+        """Start nothing more, and release all that is waiting."""
+        self.paused = self._stopping = True
+        self._release_all()
 
     async def join(self, timeout: float) -> None:
-        await self._tasks.join(timeout)
+        await self._slots.join(timeout)
 
     async def cancel(self) -> None:
         self._cancelled = True
-        await self._tasks.cancel(1)
+        self._chain.cancel()
+        await self._slots.cancel(1)
 
-    async def _occupy(self) -> None:
+    def _choose_policy(self) -> Policy:
+        handler = self._chain.handler
+        if handler and handler.batching:
+            return Batches(self.waiting, handler.batching, self.start_slots)
+        if handler and handler.serial_by:
+            return OnePerKey(self.waiting, self._chain, handler.serial_by)
+        return OneByOne(self.waiting)
+
+    def _release_all(self) -> None:
+        self.policy.unblock_all()
+        self.release(math.inf, lambda items: items)
+
+    async def _run_slot(self) -> None:
         try:
-            await self._serve()
+            if self._chain.wants_thread:
+                await self._loop.run_in_executor(self._chain.pool, self._run_on_thread)
+            else:
+                await self._run_on_loop()
         finally:
-            self.active -= 1
-        if self.ready:
-            self.fill()
-        self._host.solitude.slot_freed.notify()
+            self.busy_slots -= 1
+        self.start_slots()
         self._on_room()
 
-    async def _serve(self) -> None:
-        if not self._consumers.blocking:
-            await self._serve_on_loop()
-        elif self.ready:
-            await self._loop.run_in_executor(self._host.user_code.pool, self._serve_on_thread)
-
-    def _serve_on_thread(self) -> None:
-        take, run = self._take, self._consumers.run_blocking
+    def _run_on_thread(self) -> None:
+        take, new_context = self.policy.take, self._chain.new_context
         while not self.paused:
             try:
-                job = take()
+                entries = take()
             except IndexError:
                 return
-            try:
-                outputs = run(job)
-            except BaseException as error:
-                self._fail(job, error)
-            else:
-                self._finish(job, outputs)
+            # On a thread the chain blocks where it would wait, so one step takes it to its end.
+            new_context().run(next, self._call(entries, True).__await__(), _ENDED)
 
-    async def _serve_on_loop(self) -> None:
-        ready, run, clock = self.ready, self._consumers.run, self._loop.time
-        while ready and not self.paused:
-            if clock() > self._turn_ends:
-                await self._next_turn()
+    async def _run_on_loop(self) -> None:
+        take, new_context, clock = self.policy.take, self._chain.new_context, self._loop.time
+        while not self.paused:
+            if clock() > self._slice_ends:
+                await self._yield_to_loop()
                 continue
             try:
-                job = self._take()
+                entries = take()
             except IndexError:
                 return
-            try:
-                outputs = await run(job)
-            except BaseException as error:
-                self._fail(job, self._judge(error))
-            else:
-                self._finish(job, outputs)
+            # The first step is taken here, because many calls end without waiting for anything.
+            context, steps = new_context(), self._call(entries, False).__await__()
+            if (awaited := context.run(next, steps, _ENDED)) is not _ENDED:
+                await resume_in_context(context, steps, awaited)
 
-    async def _next_turn(self) -> None:
-        ended = self._turn_ends
+    async def _yield_to_loop(self) -> None:
+        ended = self._slice_ends
         await asyncio.sleep(0)
-        if self._turn_ends == ended:
-            self._turn_ends = self._loop.time() + _TURN
+        if self._slice_ends == ended:
+            self._slice_ends = self._loop.time() + _TIME_SLICE
 
-    def _judge(self, error: BaseException) -> BaseException:
+    async def _call(self, taken: Sequence[Entry], on_thread: bool) -> None:
+        """Call the handler once, and record what came of it."""
+        chain, policy = self._chain, self.policy
+        run = Run(chain, taken, on_thread)
+        try:
+            if run.items:
+                await chain.call(run)
+        except BaseException as error:
+            if forks.depth != self._forks:
+                forks.exit_child(error)
+            self._record_failure(run, taken, error)
+        else:
+            if forks.depth != self._forks:
+                forks.exit_child(None)
+            if policy.keeps_order:
+                policy.done(taken)
+            self.finished += len(taken)
+            for progress, index, _ in run.entries:
+                if run.outputs:
+                    progress.outputs[index] = run.outputs
+                progress.finish(index)
+
+    def _record_failure(self, run: Run, taken: Sequence[Entry], error: BaseException) -> None:
+        if not run.on_thread and self._was_interrupted(error):
+            error = NotRun()
+        if isinstance(error, HandlerTimeout) and error.thread:
+            self._wait_for_overrun(error.thread, taken)
+        else:
+            self.policy.done(taken)
+        if self.policy.split(taken, run.entries, self._chain.most_halvings(run, error)):
+            call_on(self._loop, self.start_slots, self._chain.new_context())
+        else:
+            self.finished += len(run.entries)
+            self._chain.fail(run.entries, NotRun() if self._cancelled else error)
+
+    def _was_interrupted(self, error: BaseException) -> bool:
         """A handler's own `CancelledError` or `SystemExit` fails its item like any other error."""
         if isinstance(error, GeneratorExit | KeyboardInterrupt):
             raise error
-        loop_is_ending = isinstance(error, asyncio.CancelledError) and self._host.is_cancelled()
+        loop_is_ending = isinstance(error, asyncio.CancelledError) and self._is_loop_ending()
         if self._cancelled or loop_is_ending:
-            self.paused = True
-            return Excused()
-        # The task's own mark proves nothing: before Python 3.13, a failed TaskGroup leaves one.
+            self.paused = self._stopping = True
+            return True
+        # Before Python 3.13, a failed TaskGroup leaves its task marked as being cancelled.
         task = asyncio.current_task()
         while task and task.cancelling():
             task.uncancel()
-        return error
+        return False
 
-    def _fail(self, job: Job, error: BaseException) -> None:
-        job[0].setbacks[job[1]] = self._consumers.setback_for(job, error)
-        self._finish(job, None)
+    def _wait_for_overrun(self, thread: asyncio.Future[None], taken: Sequence[Entry]) -> None:
+        """A thread cannot be stopped. Its slot is reused, but its key stays taken until it ends."""
+        most = _OVERRUNS_PER_SLOT * self._concurrency
 
-    def _finish(self, job: Job, outputs: list[Emitted] | None) -> None:
-        held, index, _ = job
-        if outputs:
-            held.outputs[index] = outputs
-        self.finished += 1
-        held.finish(index)
+        def ended(thread: object) -> None:
+            self.overruns -= 1
+            self.paused = self._stopping or self.overruns >= most
+            self.policy.done(taken)
+            self.start_slots()
+            self._on_room()
+
+        self.overruns += 1
+        thread.add_done_callback(ended)
+        if self.overruns >= most and not self.paused:
+            self.paused = True
+            log.warning(
+                "Queue %r waits to take more items, because %d handler threads are still running "
+                "past their timeout. Give the calls that they hang in a timeout of their own",
+                *(self._chain.queue.name, self.overruns),
+            )

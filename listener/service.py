@@ -1,157 +1,274 @@
-"""One run of a listener, from its start-up hooks to its shut-down hooks."""
+"""One run of a listener: start-up hooks, a consumer for each queue, and shut-down hooks."""
 
 import asyncio
-import functools
+import sys
+import threading
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Coroutine
+from contextvars import ContextVar, copy_context
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from listener import telemetry
 from listener.consumer import Consumer
-from listener.host import Host
-from listener.options import ReadOptions
-from listener.queue_listener import QueueListener
+from listener.delivery import Middleware
+from listener.description import Status
+from listener.handler import CallChain
+from listener.hooks import QueueHooks
+from listener.isolation import CrashIsolation
+from listener.options import HandlerOptions, ReadOptions
+from listener.outputs import OutputQueue
+from listener.signature import Handler
+from listener.state import Link, QueueState
 from pubsub import wire
 from pubsub.connection import Connection
 from pubsub.dead_letters import DeadLetter
 from pubsub.publisher import AsyncPublisher, Publisher
+from pubsub.queue import Queue
 from pubsub.settings import Settings
+from triggers._runtime.lifecycle import Lifecycle
 from triggers._runtime.log import get_logger
-from triggers._runtime.tasks import Tasks, all_of
-from triggers.audience import ObserverSet
-from triggers.events import CloudQueueWorkDetectedTriggerEvent
-from triggers.router import TriggerRouter, WakeEvent
+from triggers._runtime.loop_thread import call_on
+from triggers._runtime.tasks import OnError, Tasks, all_of
+from triggers._runtime.user_code import UserCode
+from triggers.observers import ObserverCaller, ObserverSet
+from triggers.router import TriggerRouter
 
 log = get_logger("wakeq.listener")
+
+_in_user_code = ContextVar("in_user_code", default=False)
+
+
+@dataclass
+class QueuePlan:
+    """All that has been declared for one queue."""
+
+    queue: Queue[Any]
+    handler: Handler | None = None
+    options: HandlerOptions = field(default_factory=HandlerOptions.checked)
+    observers: tuple[ObserverCaller, ...] = ()
+    empty_hooks: list[Callable[[int], object]] = field(default_factory=list)
+    work_hooks: list[Callable[[], object]] = field(default_factory=list)
+    first_workers: int = 0
+
+    @property
+    def has_consumer(self) -> bool:
+        return bool(self.handler or self.observers)
 
 
 @dataclass
 class Plan:
     """All that has been declared on a listener."""
 
-    pace: ReadOptions
+    read_options: ReadOptions
     shutdown_timeout: float
-    queues: dict[str, QueueListener[Any]] = field(default_factory=dict)
-    audience: ObserverSet = field(default_factory=ObserverSet)
+    queues: dict[str, QueuePlan] = field(default_factory=dict)
+    bus_observers: ObserverSet = field(default_factory=ObserverSet)
+    middleware: list[Middleware] = field(default_factory=list)
     startup_hooks: list[Callable[[], object]] = field(default_factory=list)
     shutdown_hooks: list[Callable[[], object]] = field(default_factory=list)
     dead_letter_hooks: list[Callable[[DeadLetter], object]] = field(default_factory=list)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    """Any thread may add or remove an observer, while a queue is being started."""
 
 
 class Service:
-    def __init__(
-        self, plan: Plan, settings: Settings, on_handler_error: Callable[[BaseException], None]
-    ) -> None:
-        self._plan = plan
-        self.loop = asyncio.get_running_loop()
-        self.stopping = asyncio.Event()
-        self._failure: BaseException | None = None
-        connection = Connection(settings, Counter())
-        self._host = Host(
-            connection,
-            plan.pace,
-            self._fail,
-            plan.dead_letter_hooks,
-            on_handler_error,
-            _watch_for_cancellation(),
-        )
-        self._router = TriggerRouter(connection.bus, plan.audience, self._fail)
-        self._open: dict[str, QueueListener[Any]] = {}
-        self.started = False
+    def __init__(self, plan: Plan, settings: Settings, on_handler_error: OnError) -> None:
+        self._plan, self._on_handler_error = plan, on_handler_error
+        self._loop, self._task = asyncio.get_running_loop(), asyncio.current_task()
+        self._earlier_cancellations = self._task.cancelling() if self._task else 0
+        self.lifecycle = Lifecycle()
+        self._connection = connection = Connection(settings, Counter())
+        self._router = TriggerRouter(connection.bus, plan.bus_observers, self.lifecycle.fail)
+        self._isolation = CrashIsolation(self._is_running_items)
+        self._startup_context = copy_context()
+        """Start-up and shut-down hooks share it. All other user code gets copies of it."""
+        self._user_code = UserCode("wakeq-handler")
+        self.consumers: dict[str, Consumer] = {}
+        self._started = self._retiring = self.has_ended = False
         self.async_publisher = AsyncPublisher.borrowing(connection)
         self.publisher = Publisher.over(self.async_publisher)
 
     async def run(self) -> None:
-        host = self._host
         wire.prepare_to_decode()
         try:
-            if not await self._start_up():
-                return
-            with telemetry.reporting(
-                lambda: [q.query_state() for q in [*self._open.values()]], host.connection.requests
-            ):
-                try:
-                    self.started = True
-                    self.open_queues()
-                    self._router.start()
-                    await self.stopping.wait()
-                finally:
-                    await self._shut_down()
+            if await self._run_startup_hooks():
+                with telemetry.reporting(self._queue_states, self._connection.requests):
+                    await self._serve()
         finally:
-            await host.connection.close()
-        if self._failure:
-            raise self._failure
+            self.has_ended = True
+            await self._connection.close()
+        self.lifecycle.raise_failure()
 
-    def open_queues(self) -> None:
-        """Start each queue that has a consumer by now."""
-        if not self.started or self.stopping.is_set():
-            return
-        for name, queue in list(self._plan.queues.items()):
-            if name not in self._open and queue._is_wanted():
-                drain = queue._open(self._host)
-                self._open[name] = queue
-                account = self._host.connection.settings.storage.account
-                self._router.route(account, name, functools.partial(_hear, drain))
-                if drain.consumers.output:
-                    self._host.connection.open_early()
+    # From any thread
 
     def stop(self) -> None:
-        self._host.retiring.clear()
-        self.stopping.set()
+        self._retiring = False
+        self.lifecycle.stop()
 
     def retire(self) -> None:
-        if not self.stopping.is_set():
-            self._host.retiring.set()
-            self.stopping.set()
+        if not self.lifecycle.stopping:
+            self._retiring = True
+            self.lifecycle.stop()
 
-    async def _start_up(self) -> bool:
-        """Run the hooks on this task, whose context handlers inherit. False if one is cut off."""
-        limit, watcher = asyncio.timeout(None), Tasks()
+    def status(self, timeout: float) -> Status:
+        if not self._started:
+            return "starting"
+        if self.lifecycle.stopping:
+            return "stopping"
+        answered = threading.Event()
+        call_on(self._loop, answered.set)
+        return "running" if answered.wait(timeout) else "stuck"
 
-        async def limit_once_stopping() -> None:
-            await self.stopping.wait()
-            limit.reschedule(self.loop.time() + self._plan.shutdown_timeout)
+    def plan_changed(self) -> None:
+        """A queue has gained or lost an observer, or has been asked to wake."""
+        call_on(self._loop, self._follow_plan, self._startup_context.copy())
+
+    def queue_state(self, name: str) -> QueueState:
+        if not (consumer := self.consumers.get(name)):
+            return QueueState(name)
+        watcher = consumer.watcher
+        link: Link = "up" if watcher.link_is_up and not self.has_ended else "down"
+        return QueueState(
+            name,
+            watcher.state,
+            link if self._connection.bus else "none",
+            watcher.depth,
+            watcher.depth_items,
+            watcher.workers,
+            watcher.peak_workers,
+            len(consumer.leased),
+            self._connection.requests[name],
+            watcher.triggers,
+            **asdict(consumer.totals),
+        )
+
+    def _queue_states(self) -> list[QueueState]:
+        return [self.queue_state(name) for name in list(self.consumers)]
+
+    # Starting
+
+    async def _run_startup_hooks(self) -> bool:
+        """Gives False if a stop cut one of them off."""
+        limit, timer = asyncio.timeout(None), Tasks()
+
+        async def start_limit_at_stop() -> None:
+            await self.lifecycle.wait()
+            limit.reschedule(self._loop.time() + self._plan.shutdown_timeout)
 
         try:
             async with limit:
-                watcher.spawn(limit_once_stopping())
+                timer.spawn(start_limit_at_stop())
                 for hook in self._plan.startup_hooks:
-                    await self._host.user_code.call(hook)
+                    await self._user_code.call(hook, context=self._startup_context)
         except TimeoutError:
             if not limit.expired():
                 raise
             log.warning("Stopped with a start-up hook still running")
         finally:
-            await watcher.cancel()
+            await timer.cancel()
         return not limit.expired()
 
-    def _fail(self, error: BaseException) -> None:
-        self._failure = self._failure or error
-        self.stopping.set()
+    async def _serve(self) -> None:
+        self._user_code.context = self._startup_context.copy()
+        self._user_code.context.run(_in_user_code.set, True)
+        self._started = True
+        try:
+            self._startup_context.copy().run(self._follow_plan)
+            self._startup_context.copy().run(self._router.start)
+            await self.lifecycle.wait()
+        finally:
+            await self._shut_down()
+
+    def _follow_plan(self) -> None:
+        if not self._started or self.lifecycle.stopping:
+            return None
+        for name, plan in list(self._plan.queues.items()):
+            try:
+                if name not in self.consumers and plan.has_consumer:
+                    self._start_consumer(plan)
+            except Exception as error:
+                return self.lifecycle.fail(error)
+            if consumer := self.consumers.get(name):
+                consumer.watcher.room_changed()
+                if plan.first_workers:
+                    consumer.watcher.wake(plan.first_workers)
+                    plan.first_workers = 0
+        return None
+
+    def _start_consumer(self, plan: QueuePlan) -> None:
+        connection, name, on_error = self._connection, plan.queue.name, self.lifecycle.fail
+        output = None
+        if plan.handler and plan.handler.output:
+            output = OutputQueue(plan.handler.output, connection, on_error)
+            connection.open_early()
+        middleware = [*self._plan.middleware, *plan.options.middleware]
+        calling = self._user_code, self._on_handler_error
+        chain = CallChain(plan.queue, plan.handler, plan.options, middleware, output, *calling)
+        dead_letter_hooks = self._plan.dead_letter_hooks
+        hooks = QueueHooks(name, plan.empty_hooks, plan.work_hooks, dead_letter_hooks, *calling)
+        consumer = Consumer(
+            connection,
+            chain,
+            hooks,
+            self._plan.read_options,
+            self._isolation,
+            on_error,
+            self._is_cancelled,
+        )
+        with self._plan.lock:
+            self.consumers[name] = consumer
+            chain.set_observers(plan.observers)
+        consumer.watcher.start()
+        self._router.route(connection.settings.storage.account, name, consumer.on_event)
+
+    def _is_running_items(self) -> bool:
+        return any(consumer.is_running_items() for consumer in self.consumers.values())
+
+    def _is_cancelled(self) -> bool:
+        """Every task is cancelled when its event loop ends, the one that serves among them."""
+        return bool(self._task and self._task.cancelling() > self._earlier_cancellations)
+
+    # Stopping
 
     async def _shut_down(self) -> None:
-        self.stopping.set()
-        log.info("Stopping")
-        timeout = self._plan.shutdown_timeout
-        closing = [queue._close(timeout, lambda: self._failure) for queue in self._open.values()]
-        await all_of([*closing, self._router.close()])
-        await self._plan.audience.finish(self._failure)
+        self.lifecycle.stop()
+        stopping = [self._stop_consumer(name) for name in self.consumers]
+        await all_of([_log_stop(), *stopping, self._router.close()])
+        await self._plan.bus_observers.finish(self.lifecycle.failure)
         for hook in reversed(self._plan.shutdown_hooks):
             try:
-                await self._host.user_code.call(hook)
+                await self._user_code.call(hook, context=self._startup_context)
             except Exception:
                 log.exception("A shut-down hook failed")
 
-
-def _watch_for_cancellation() -> Callable[[], bool]:
-    task = asyncio.current_task()
-    assert task
-    before = task.cancelling()
-    return lambda: task.cancelling() > before
+    async def _stop_consumer(self, name: str) -> None:
+        consumer = self.consumers[name]
+        await consumer.stop(self._plan.shutdown_timeout, lambda: self._retiring)
+        await consumer.hooks.close(self._plan.queues[name].observers, self.lifecycle.failure)
 
 
-def _hear(drain: Consumer, event: WakeEvent) -> None:
-    if isinstance(event, CloudQueueWorkDetectedTriggerEvent):
-        drain.flow.hint(event.payload_size, event.messages)
-    drain.watcher.on_event(event)
+async def _log_stop() -> None:
+    """As a task of its own, this sees the exception with which `asyncio.run` is ending."""
+    if isinstance(cause := sys.exception(), SystemExit):
+        log.error("Stopping, because a task on this event loop raised SystemExit", exc_info=cause)
+    else:
+        log.info("Stopping")
+
+
+def create_task_that_cannot_exit(
+    loop: asyncio.AbstractEventLoop, work: Any, **options: Any
+) -> asyncio.Task[Any]:
+    """A task factory under which `sys.exit` in a handler's subtask fails only that task."""
+    if not _in_user_code.get():
+        return asyncio.Task(work, loop=loop, **options)
+    task = asyncio.Task(_without_exit(work), loop=loop, **options)
+    task.add_done_callback(lambda _: work.close())  # It may be cancelled before it starts.
+    return task
+
+
+async def _without_exit(work: Coroutine[Any, Any, Any]) -> Any:
+    try:
+        return await work
+    except SystemExit as error:
+        raise RuntimeError(f"a task that the handler started raised {error!r}") from error

@@ -9,7 +9,7 @@ Link = Literal["up", "down", "none"]
 
 
 @dataclass(slots=True)
-class Tally:
+class Totals:
     handled: int = 0
     failed: int = 0
     dead_letters: int = 0

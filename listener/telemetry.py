@@ -13,6 +13,7 @@ from opentelemetry.metrics import CallbackOptions, Histogram, Observation
 
 from listener.rules.wake import State
 from listener.state import QueueState
+from pubsub.tracing import attributes
 
 _COUNTERS = {
     "wakeq.items.handled": ("handled", "Items handled"),
@@ -69,13 +70,9 @@ def reporting(states: Callable[[], list[QueueState]], requests: Counter[str]) ->
 
 def record_latency(queue: str, seconds: float) -> None:
     seconds = max(0, seconds)
-    _instruments().record(seconds, about(queue))
+    _instruments().record(seconds, attributes(queue))
     for observer in latency_observers:
         observer(queue, seconds)
-
-
-def about(queue: str) -> dict[str, str]:
-    return {"messaging.system": "wakeq", "messaging.destination.name": queue}
 
 
 class Metric(NamedTuple):
@@ -100,7 +97,7 @@ def observed_metrics() -> list[Metric]:
 
 def _gauge(value: Callable[[QueueState], int], **labels: str) -> list[Observation]:
     return [
-        Observation(value(state), about(state.queue) | labels)
+        Observation(value(state), attributes(state.queue) | labels)
         for source in list(_sources.values())
         for state in source.states()
     ]
@@ -118,7 +115,7 @@ def _count(field: str) -> list[Observation]:
         totals = _final_totals[field].copy()
         for source in list(_sources.values()):
             totals.update(source.totals(field))
-    return [Observation(total, about(queue)) for queue, total in totals.items()]
+    return [Observation(total, attributes(queue)) for queue, total in totals.items()]
 
 
 def _callback(metric: Metric, options: CallbackOptions) -> list[Observation]:

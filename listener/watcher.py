@@ -61,9 +61,11 @@ class Reader(Protocol):
 
     def on_work(self) -> None:
         """A queue that was empty has work."""
+        return
 
     def on_change(self) -> None:
         """The queue has been counted, or its state has changed."""
+        return
 
 
 class QueueWatcher:

@@ -9,15 +9,15 @@ ROOT = Path(__file__).parents[1]
 # Each `type: ignore` marks a mistake: --strict fails on one that is not needed.
 PROGRAM = """
 from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from datetime import timedelta
 from typing import Any, assert_type
 
 from pydantic import BaseModel
 
-from listener import STOP, Delivery, Listener, QueueState
 from listener.fibers import PoolFiber
-from listener.testing import Harness
-from pubsub import Admin, AsyncPublisher, DeadLetter, Publisher, Queue
+from wakeq import STOP, Admin, AsyncPublisher, Call, DeadLetter, Delivery, Harness, Listener
+from wakeq import Publisher, Queue, QueueState
 
 
 class Charge(BaseModel):
@@ -39,7 +39,19 @@ app = Listener(max_idle=timedelta(seconds=5), storage="./data")
 one, line = Charge(cents=1), Line(text="")
 
 
-@app.on(charges, concurrency=8, serial_by=lambda charge: charge.cents)
+@app.middleware
+@contextmanager
+def tenant(call: Call) -> Iterator[None]:
+    assert_type(call.headers.get("tenant"), str | None)
+    yield
+
+
+@asynccontextmanager
+async def session(call: Call) -> AsyncIterator[None]:
+    yield
+
+
+@app.on(charges, concurrency=8, middleware=[tenant, session], serial_by=lambda charge: charge.cents)
 def plain(charge: Charge) -> int:
     return charge.cents
 
@@ -154,6 +166,7 @@ def wrong_output(charge: Charge) -> Iterator[Charge]:
 
 
 app[lines].subscribe(Ledger())  # type: ignore[arg-type]
+app.middleware(plain)  # type: ignore[type-var]
 app.on_dead_letter(plain)  # type: ignore[type-var]
 app.on(charges, concurency=8)  # type: ignore[call-overload]
 Publisher(store="./data")  # type: ignore[call-arg]

@@ -2,18 +2,14 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Collection
 
 from pydantic import BaseModel
 
 from triggers._runtime.backoff import Backoff
-from triggers._runtime.lifecycle import Lifecycle
 from triggers._runtime.log import get_logger
 from triggers.bus import Bus
 from triggers.errors import Unavailable, WakeqError
 from triggers.events import encode_event, subject_of
-from triggers.observers import ObserverSet
-from triggers.router import TriggerRouter
 
 log = get_logger("wakeq.bus")
 
@@ -44,28 +40,3 @@ class Channel:
                     raise
             await asyncio.sleep(RESEND.delay(attempt))
         return None
-
-
-class Reception:
-    """The old interface to `TriggerRouter`, until the CLI uses the router itself."""
-
-    def __init__(
-        self,
-        bus: Bus,
-        observers: ObserverSet,
-        subjects: Callable[[], Collection[str]] = tuple,
-        sink: Callable[[BaseModel], None] = lambda event: None,
-    ) -> None:
-        self._lifecycle = Lifecycle()
-        self._router = TriggerRouter(bus, observers, self._lifecycle.fail)
-        for subject in subjects():
-            account, _, queue = subject.rpartition("/")
-            self._router.route(account, queue, sink)
-
-    async def run(self) -> None:
-        self._router.start()
-        try:
-            await self._lifecycle.wait()
-        finally:
-            await self._router.close()
-        self._lifecycle.raise_failure()

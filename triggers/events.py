@@ -97,7 +97,7 @@ def decode_envelope(body: bytes) -> Envelope:
     return Envelope.model_validate_json(body)
 
 
-unseal = decode_envelope  # The old name, until its last user has moved.
+decode_envelope = decode_envelope  # The old name, until its last user has moved.
 
 
 def queue_subject(account: str, queue: str) -> str:

@@ -6,7 +6,18 @@ from typing import TYPE_CHECKING
 from wakeq._import_names import check_import_names
 
 if TYPE_CHECKING:
-    from listener import STOP, Delivery, Listener, QueueState, Reject, Retry, State, table_rule
+    from listener import (
+        STOP,
+        Call,
+        Defer,
+        Delivery,
+        Listener,
+        QueueState,
+        Reject,
+        Retry,
+        State,
+        table_rule,
+    )
     from listener.testing import Harness
     from pubsub import (
         Admin,
@@ -28,8 +39,10 @@ __all__ = [
     "AsyncAdmin",
     "AsyncEventBus",
     "AsyncPublisher",
+    "Call",
     "ConfigurationError",
     "DeadLetter",
+    "Defer",
     "Delivery",
     "EventBus",
     "Harness",

@@ -11,7 +11,7 @@ from operator import attrgetter
 from benchmarks.contenders import Sender, from_tasks
 from benchmarks.items import Item
 from listener import Listener, Reject, State, telemetry
-from listener.handling.consumers import Consumers
+from listener.handler import CallChain
 from pubsub import AsyncPublisher, Queue
 from pubsub.settings import read_settings
 from pubsub.stores.base import MAX_MESSAGE_BYTES
@@ -33,7 +33,7 @@ async def publisher(case, *, pack=True, callers=None):
 async def worker(case, *, kind="async def", max_idle=5, without_telemetry=False, **options):
     if without_telemetry:
         telemetry.reporting = lambda *arguments: contextlib.nullcontext()
-        telemetry.record_latency = Consumers.follow_tracing = lambda *arguments: None
+        telemetry.record_latency = CallChain.follow_tracing = lambda *arguments: None
     if kind == "reject":
         logging.getLogger("wakeq").setLevel(logging.CRITICAL)
     if case.size > MAX_MESSAGE_BYTES:  # Otherwise the first large item waits for this.

@@ -1,53 +1,112 @@
-"""Decides what becomes of each item of a message. No I/O.
+"""Decides whether a leased message may run, and what becomes of each of its items. No I/O.
+
+A message that comes back after a read that left no note in it has been through a *crash*: its
+process died, or its lease ran out. After two crashes it is a *suspect*.
 
 Invariants:
 - Every item that did not succeed is in exactly one piece, with its id and bytes unchanged.
-- An item is charged only for its own failure. A crash takes its last attempt only if it was
-  running alone.
+- A crash takes an item's last attempt only if it was the sole suspect running. If other work was
+  running too, that takes three such crashes, since any other item is a suspect after two.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from enum import Enum, auto
 from typing import NamedTuple
 
 from listener.options import HandlerOptions
-from pubsub.wire import Death, Pack
+from pubsub.headers import Headers
+from pubsub.wire import MAX_PACK_ITEMS, Death, Pack
 
 WIDEST_SPLIT = 32
 _SUSPECT_AFTER_CRASHES = 2
 _SPARE_READS = 3
-
-
-class Verdict(Enum):
-    RUN = auto()
-    NOTE_AND_RUN = auto()
-    """Write the new counters to the message first."""
-    RUN_ALONE = auto()
-    SPLIT = auto()
-    DEAD = auto()
+_SHARE_OF_SLOTS = {2: 2, 3: 8}
+"""After this many crashes, suspects share the concurrency divided by this. Later, one slot."""
 
 
 class Failure(NamedTuple):
     reason: str
     final: bool = False
+    """It is a dead letter, whatever attempts it has left."""
     after: float | None = None
     ran: bool = True
 
 
+class Deferral(NamedTuple):
+    """The handler put the item off for this many seconds."""
+
+    after: float
+
+
 class Release(NamedTuple):
-    """The item was not tried, and goes back in a pack of at most this size."""
+    """The item did not get to run, and goes back at no cost in a pack of at most this size."""
 
-    piece_size: int
-
-
-Outcome = Failure | Release
+    piece_size: int = MAX_PACK_ITEMS
 
 
-class Excused(Exception):
+Outcome = Failure | Deferral | Release
+"""What happened to an item that did not succeed."""
+
+
+class NotRun(Exception):
     """The item had no fair run, so it goes back at no cost in attempts."""
+
+
+class Output(NamedTuple):
+    """An item that a handler produced for its `output` queue."""
+
+    id: str
+    body: bytes
+    headers: Headers
+
+
+class Progress:
+    """What has happened to one message's items. Any thread may record in it.
+
+    An item's outcome or outputs are recorded before it joins `finished`, which it joins once.
+    """
+
+    __slots__ = ("_on_news", "finished", "lease_is_lost", "outcomes", "outputs", "pack", "size")
+
+    def __init__(self, pack: Pack, on_news: Callable[["Progress"], None]) -> None:
+        """`on_news` is called when the last item has finished, and when some are released."""
+        self.pack, self.size, self._on_news = pack, len(pack), on_news
+        self.finished: list[int] = []
+        self.outcomes: dict[int, Outcome] = {}
+        self.outputs: dict[int, list[Output]] = {}
+        self.lease_is_lost = False
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.finished) == self.size
+
+    def finish(self, index: int) -> None:
+        self.finished.append(index)
+        if len(self.finished) == self.size:
+            self._on_news(self)
+
+    def finish_with(self, outcome: Outcome, index: int) -> None:
+        self.outcomes[index] = outcome
+        self.finish(index)
+
+    def finish_unrun(self, outcome: Outcome, indexes: Iterable[int] | None = None) -> None:
+        """Finish these items, or all of them, without running them."""
+        for index in range(self.size) if indexes is None else indexes:
+            self.outcomes[index] = outcome
+            self.finished.append(index)
+        self._on_news(self)
+
+
+class Action(Enum):
+    RUN = auto()
+    NOTE_AND_RUN = auto()
+    """Write the new counters to the message first."""
+    RUN_AS_SUSPECT = auto()
+    SPLIT = auto()
+    DEAD = auto()
 
 
 class Piece(NamedTuple):
@@ -55,62 +114,86 @@ class Piece(NamedTuple):
 
     pack: Pack
     delay: int = 0
-    untried: bool = False
+    cause: type[Outcome] = Failure
 
 
-def triage(pack: Pack, reads: int, max_attempts: int) -> Verdict:
-    """Bring a pack's counters up to date. A read that left no note behind was a crash."""
-    unexplained = max(0, reads - 1 - pack.reads)
-    was_suspect, was_alone = pack.crashes >= _SUSPECT_AFTER_CRASHES, pack.alone
+def unexplained_reads(pack: Pack, reads: int) -> int:
+    """How many of a message's earlier reads its counters do not account for."""
+    return max(0, reads - 1 - pack.reads)
+
+
+def triage(pack: Pack, reads: int, max_attempts: int) -> Action:
+    """Bring a pack's counters up to date, and say what to do with it."""
+    crashes = unexplained_reads(pack, reads)
+    was_suspect = pack.crashes >= _SUSPECT_AFTER_CRASHES
+    was_alone, slots = pack.alone, 1 if pack.alone else pack.suspects
     if pack.death:  # Someone is listening to the dead letters themselves.
         pack.death, pack.attempts = None, 0
-    pack.crashes += unexplained
-    pack.reads, pack.alone = reads - 1, False
-    suspect = pack.crashes >= _SUSPECT_AFTER_CRASHES
-    if unexplained and was_alone and len(pack) > 1:
-        return Verdict.SPLIT
-    if not unexplained or len(pack) > 1:
-        return Verdict.RUN_ALONE if suspect else Verdict.RUN
-    if was_alone or (unexplained == 1 and not was_suspect and pack.attempts + 1 < max_attempts):
+    pack.reads, pack.alone, pack.suspects = reads - 1, False, 0
+    if slots or not was_suspect:  # A suspect that was still waiting for a slot caused no crash.
+        pack.crashes += crashes
+    if crashes and slots and len(pack) > 1:
+        return Action.SPLIT
+    if crashes and slots == 1:
         pack.attempts += 1
-    if was_alone and pack.attempts >= max_attempts:
-        return Verdict.DEAD
-    last_attempt = pack.attempts + 1 >= max_attempts
-    return Verdict.RUN_ALONE if suspect or last_attempt else Verdict.NOTE_AND_RUN
+        if pack.attempts >= max_attempts + (0 if was_alone else _SUSPECT_AFTER_CRASHES):
+            return Action.DEAD
+    elif crashes == len(pack) == 1 and not was_suspect and pack.attempts + 1 < max_attempts:
+        pack.attempts += 1
+    if pack.crashes >= _SUSPECT_AFTER_CRASHES or _is_last_chance(pack, max_attempts):
+        return Action.RUN_AS_SUSPECT
+    return Action.NOTE_AND_RUN if crashes and len(pack) == 1 else Action.RUN
 
 
-def triage_unwritable(pack: Pack, reads: int, max_attempts: int) -> Verdict:
-    """A message that other consumers must be able to read holds no notes: each read is a try.
+def triage_bare(pack: Pack, reads: int, max_attempts: int) -> Action:
+    """A message that other consumers must be able to read holds no notes, so each read counts.
 
-    Its last may have ended in a shutdown or in another item's crash, so it gets a few more, alone.
+    Its last attempt may have ended in a shutdown or in another item's crash, so it gets a few
+    more as the sole suspect.
     """
     pack.attempts = reads - 1
     if pack.attempts < max_attempts:
-        return Verdict.RUN
-    return Verdict.RUN_ALONE if pack.attempts < max_attempts + _SPARE_READS else Verdict.DEAD
+        return Action.RUN
+    return Action.RUN_AS_SUSPECT if pack.attempts < max_attempts + _SPARE_READS else Action.DEAD
+
+
+def suspect_slots(pack: Pack, options: HandlerOptions) -> int:
+    """How many suspects may run at once while this one does."""
+    if pack.crashes not in _SHARE_OF_SLOTS or _is_last_chance(pack, options.max_attempts):
+        return 1
+    return max(1, options.concurrency // _SHARE_OF_SLOTS[pack.crashes])
+
+
+def _is_last_chance(pack: Pack, max_attempts: int) -> bool:
+    return bool(pack.crashes) and len(pack) == 1 and pack.attempts + 1 >= max_attempts
 
 
 def divide(
-    pack: Pack, setbacks: Mapping[int, Outcome], rules: HandlerOptions, now: float
+    pack: Pack, outcomes: Mapping[int, Outcome], options: HandlerOptions, now: float
 ) -> list[Piece]:
     """Where the items that did not succeed must go."""
     pieces: list[Piece] = []
-    untried: defaultdict[int, list[int]] = defaultdict(list)
+    released: defaultdict[int, list[int]] = defaultdict(list)
+    deferred: defaultdict[int, list[int]] = defaultdict(list)
     retried: defaultdict[int, list[int]] = defaultdict(list)
     attempts = pack.attempts + 1
-    backoff = rules.retry.delay(attempts)
-    for index, setback in sorted(setbacks.items()):
-        if isinstance(setback, Release):
-            untried[setback.piece_size].append(index)
-        elif setback.final or attempts >= rules.max_attempts:
+    backoff = options.retry.delay(attempts)
+    for index, outcome in sorted(outcomes.items()):
+        if isinstance(outcome, Release):
+            released[outcome.piece_size].append(index)
+        elif isinstance(outcome, Deferral):
+            deferred[math.ceil(outcome.after)].append(index)
+        elif outcome.final or attempts >= options.max_attempts:
             dead = pack.piece([index])
-            dead.attempts, dead.death = pack.attempts + setback.ran, Death(setback.reason, now)
+            dead.attempts, dead.death = pack.attempts + outcome.ran, Death(outcome.reason, now)
             pieces.append(Piece(dead))
         else:
-            retried[math.ceil(backoff if setback.after is None else setback.after)].append(index)
-    for size, indexes in untried.items():
-        pieces += [Piece(part, untried=True) for part in pack.pieces(indexes, size)]
+            retried[math.ceil(backoff if outcome.after is None else outcome.after)].append(index)
+    for size, indexes in released.items():
+        pieces += [Piece(part, 0, Release) for part in pack.pieces(indexes, size)]
+    # These raised and did not crash, which clears them of suspicion.
+    for delay, indexes in deferred.items():
+        pieces.append(Piece(replace(pack.piece(indexes), crashes=0), delay, Deferral))
     for delay, indexes in retried.items():
-        # It raised rather than crashed, which clears it of suspicion.
         pieces.append(Piece(replace(pack.piece(indexes), attempts=attempts, crashes=0), delay))
     return pieces

@@ -149,7 +149,9 @@ class Wake:
     def begin_read(self, now: float) -> Request:
         if not self.to_read:
             anywhere = self._read_all_at < self._read_until or not self.link_is_up
-            shards = range(self.shards) if anywhere or not self._had_work else sorted(self._had_work)
+            shards = (
+                range(self.shards) if anywhere or not self._had_work else sorted(self._had_work)
+            )
             self.to_read, self._read_all_at = dict.fromkeys(shards, self.latest_reason), now
         shard = next(iter(self.to_read))
         self.to_read[shard] = self.to_read.pop(shard)
@@ -175,7 +177,9 @@ class Wake:
         """How long a worker waits after `idle` empty reads in a row; None if it leaves."""
         if workers > 1 and idle >= _SPARE_WORKER_EMPTY_READS:
             return None
-        backoff = self._in_cover if now < self._read_until and not self.to_read else self._options.idle
+        backoff = (
+            self._in_cover if now < self._read_until and not self.to_read else self._options.idle
+        )
         delay = backoff.delay(idle) if chosen is None else chosen
         if self.to_read or not self.link_is_up:
             return delay

@@ -13,6 +13,7 @@ from listener.testing.virtual_loop import VirtualLoop
 from pubsub.admin import AsyncAdmin
 from pubsub.connection import Connection
 from pubsub.dead_letters import DeadLetter, load_blob
+from pubsub.headers import Headers
 from pubsub.publisher import AsyncPublisher
 from pubsub.queue import Queue
 from pubsub.settings import Settings
@@ -28,8 +29,9 @@ _STEP = 0.05
 class Harness:
     """Runs `app` only during its own calls, and ignores the app's and the environment's settings.
 
-    A handler's exception, other than `Retry` or `Reject`, is raised from the call during which it
-    happened, unless `raise_errors` is false. With `deliver_twice`, every item arrives again.
+    A handler's exception, other than `Retry`, `Defer` or `Reject`, is raised from the call during
+    which it happened, unless `raise_errors` is false. With `deliver_twice`, every item arrives
+    again.
     """
 
     def __init__(self, app: Listener, *, deliver_twice: bool = False, raise_errors: bool = True):
@@ -54,13 +56,25 @@ class Harness:
         """Seconds of virtual time since the harness was made."""
         return self._loop.time()
 
-    def publish(self, queue: Queue[T], item: T, *, delay: Duration = 0) -> str:
-        return self._run(self._publisher.publish(queue, item, delay=delay))
+    def publish(
+        self, queue: Queue[T], item: T, *, delay: Duration = 0, headers: Headers | None = None
+    ) -> str:
+        return self._run(self._publisher.publish(queue, item, delay=delay, headers=headers))
 
     def publish_many(
-        self, queue: Queue[T], items: Iterable[T], *, delay: Duration = 0, pack: bool = True
+        self,
+        queue: Queue[T],
+        items: Iterable[T],
+        *,
+        delay: Duration = 0,
+        pack: bool = True,
+        headers: Headers | None = None,
     ) -> int:
-        return self._run(self._publisher.publish_many(queue, list(items), delay=delay, pack=pack))
+        return self._run(
+            self._publisher.publish_many(
+                queue, list(items), delay=delay, pack=pack, headers=headers
+            )
+        )
 
     def drain(self, limit: Duration = 2 * MAX_VISIBILITY) -> None:
         """Run until the app's queues are empty, passing through delays and retries."""
@@ -96,12 +110,12 @@ class Harness:
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         result = self._thread.submit(self._loop.run_until_complete, work).result()
-        if self._has_news():
+        if self._has_new_error():
             first, self._raised = self.errors[self._raised], len(self.errors)
             raise first
         return result
 
-    def _has_news(self) -> bool:
+    def _has_new_error(self) -> bool:
         return self._raise_errors and self._raised < len(self.errors)
 
     def _release(self) -> None:
@@ -132,7 +146,7 @@ class Harness:
     async def _drain(self, limit: float) -> None:
         began = self.now
         await self._wait(0)
-        while not self._has_news() and (busy := await self._busy_queues()):
+        while not self._has_new_error() and (busy := await self._busy_queues()):
             if self.now - began > limit:
                 raise TimeoutError(f"After {limit:g} s there is still work in {', '.join(busy)}")
             await self._wait(max(_STEP, min(60, (self.now - began) / 100)))

@@ -6,12 +6,10 @@ from collections import defaultdict
 
 import pytest
 
-from listener import Delivery, Retry
+from listener import Defer, Delivery, Retry
 from pubsub import Queue
 from tests.support.virtual import World, virtual
 from tests.support.waiting import until
-
-pytestmark = pytest.mark.xfail(reason="every failure of a batch is narrowed at once")
 
 jobs = Queue("jobs", int)
 
@@ -70,8 +68,6 @@ async def test_an_item_that_always_fails_its_batch_ends_as_the_only_dead_letter(
 
 @virtual
 async def test_a_deferred_batch_is_never_narrowed_and_spends_no_attempt(world):
-    from listener import Defer
-
     app, calls = world.listener(), []
 
     @app.on_batch(jobs, max_attempts=2)

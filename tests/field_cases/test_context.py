@@ -14,8 +14,6 @@ from pubsub import Queue
 from tests.support.virtual import World, virtual
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.xfail(reason="the start-up context is not copied for each run yet")
-
 tenant = ContextVar("tenant", default="unset")
 jobs, others, results = Queue("jobs", int), Queue("others", int), Queue("results", int)
 

@@ -10,8 +10,6 @@ from tests.support.virtual import now, virtual
 from tests.support.waiting import until
 from triggers import Unavailable
 
-pytestmark = pytest.mark.xfail(reason="a suspect still runs with nothing else in its process")
-
 jobs, others = Queue("jobs", int), Queue("others", int)
 KILLER = -1
 

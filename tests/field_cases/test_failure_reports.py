@@ -13,8 +13,6 @@ from pubsub import Queue
 from tests.support.virtual import virtual
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.xfail(reason="a failed run is kept until a collection")
-
 jobs = Queue("jobs", int)
 
 

@@ -13,7 +13,6 @@ from tests.field_cases.exiting_programs import jobs, sharded
 from tests.support.waiting import wait_until
 
 pytestmark = [
-    pytest.mark.xfail(reason="a forked child goes on listening; a subtask's exit ends the loop"),
     pytest.mark.parametrize("env", ["embedded"], indirect=True),
 ]
 

@@ -10,8 +10,6 @@ from pubsub import Queue
 from tests.support.virtual import now, virtual
 from triggers import Unavailable
 
-pytestmark = pytest.mark.xfail(reason="a lost message is taken for a crash; all that wait are held")
-
 jobs = Queue("jobs", int)
 
 

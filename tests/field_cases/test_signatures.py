@@ -12,8 +12,6 @@ from listener import Delivery
 from pubsub import Queue
 from tests.support.virtual import virtual
 
-pytestmark = pytest.mark.xfail(reason="the wrapped function's signature decides")
-
 jobs = Queue("jobs", int)
 DeliveryAlias = TypeAliasType("DeliveryAlias", Delivery)
 DeliveriesAlias = TypeAliasType("DeliveriesAlias", list[Delivery])

@@ -11,8 +11,6 @@ from pubsub import Queue
 from tests.support.virtual import World
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.xfail(reason="an overrunning handler is neither cancelled nor counted")
-
 jobs = Queue("jobs", int)
 
 

@@ -112,7 +112,7 @@ async def test_a_newer_format_is_left_intact_and_reported_once(world, caplog):
     app, seen = world.listener(), []
     app.on(jobs, lease=5)(seen.append)
     await world.start(app)
-    await world.store.put("jobs", "wakeq:2:something")
+    await world.store.put("jobs", "wakeq:99:something")
     await world.publisher.publish(jobs, 1)
     await asyncio.sleep(600)
     assert seen == [1]

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from listener import Delivery, Listener
-from listener.rules.prefetch import InFlight, Prefetch, Speedometer
+from listener.rules.prefetch import InFlight, Prefetch, RateMeter
 from pubsub import AsyncPublisher, Queue
 from tests.support.virtual import now, virtual
 from tests.support.waiting import until
@@ -146,28 +146,28 @@ async def test_handlers_that_never_wait_still_let_the_loop_run(tmp_path):
 
 
 def test_the_first_read_takes_one_message_unless_a_trigger_told_their_size():
-    flow = Prefetch(32, 32)
-    assert flow.read_limit(NOTHING) == 1
-    flow.hint(items=80, messages=10)
-    assert flow.read_limit(NOTHING) == 4
+    prefetch = Prefetch(32, 32, 30)
+    assert prefetch.read_limit(NOTHING) == 1
+    prefetch.hint(items=80, messages=10)
+    assert prefetch.read_limit(NOTHING) == 4
 
 
 @pytest.mark.parametrize(("items", "size"), [(1, 10), (1000, 10**6), (1, 10**8 * 5)])
 def test_with_nothing_in_hand_a_read_is_always_allowed(items, size):
-    flow = Prefetch(1, 32)
-    flow.saw(1, items, size)
-    assert flow.read_limit(NOTHING) == 1
+    prefetch = Prefetch(1, 32, 30)
+    prefetch.record_read(1, items, size)
+    assert prefetch.read_limit(NOTHING) == 1
 
 
 def test_reading_waits_for_deletes_to_catch_up():
-    flow = Prefetch(32, 32)
-    flow.saw(1, 1, 200)
-    assert flow.read_limit(InFlight(0, 0, 100, 100, 0)) == 32
-    assert flow.read_limit(InFlight(0, 0, 500, 500, 0)) == 0
+    prefetch = Prefetch(32, 32, 30)
+    prefetch.record_read(1, 1, 200)
+    assert prefetch.read_limit(InFlight(0, 0, 100, 100, 0)) == 32
+    assert prefetch.read_limit(InFlight(0, 0, 500, 500, 0)) == 0
 
 
 def test_the_rate_ignores_idle_time_and_soon_forgets_a_fast_past():
-    speed = Speedometer(4)
+    speed = RateMeter(4)
     speed.observe(0, 0, busy=True)
     speed.observe(0.1, 1000, busy=False)
     speed.observe(500, 1000, busy=True)

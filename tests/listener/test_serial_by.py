@@ -10,7 +10,6 @@ from collections import defaultdict
 import pytest
 
 from listener import Retry
-from listener.fibers import Fiber
 from pubsub import Queue
 from tests.support.virtual import now, virtual
 from tests.support.waiting import until
@@ -145,13 +144,12 @@ async def test_an_idle_key_costs_no_memory(world):
         gc.collect()
         return sum(isinstance(thing, kind) for thing in gc.get_objects())
 
-    app, fibers = world.listener(), alive(Fiber)
+    app = world.listener()
     app.on(moves, serial_by=lambda move: Key(move[0]))(lambda move: None)
     await world.start(app)
     await world.publisher.publish_many(moves, [(n % 500, n) for n in range(2000)])
     await world.asleep(app)
     assert alive(Key) == 0
-    assert alive(Fiber) <= fibers
 
 
 @virtual

@@ -136,7 +136,7 @@ async def test_messages_in_a_newer_format_are_passed_over_in_full_reads(world):
     app.on(jobs, concurrency=1, lease=600)(seen.append)
     await world.store.create("jobs")
     for _ in range(640):
-        await world.store.put("jobs", "wakeq:2:something")
+        await world.store.put("jobs", "wakeq:99:something")
     await world.publisher.publish(jobs, 1)
     world.serve(app)
     await asyncio.sleep(5)

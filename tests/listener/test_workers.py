@@ -7,7 +7,7 @@ import logging
 import pytest
 
 from listener import STOP, State, table_rule
-from listener.rules.workers import default_rule
+from listener.options import default_rule
 from pubsub import Queue
 from tests.support.virtual import now, virtual
 from tests.support.waiting import until

@@ -5,7 +5,7 @@ import asyncio
 from pubsub import wire
 from pubsub.stores.base import Message
 from triggers import CloudQueueWorkDetectedTriggerEvent
-from triggers.events import event_in, unseal
+from triggers.events import decode_envelope, event_in
 
 
 def triggers_of(world, fault=lambda: None, latency=0.005):
@@ -16,7 +16,7 @@ def triggers_of(world, fault=lambda: None, latency=0.005):
         await asyncio.sleep(latency)
         if error := fault():
             raise error
-        accepted.append(event_in(unseal(body), CloudQueueWorkDetectedTriggerEvent))
+        accepted.append(event_in(decode_envelope(body), CloudQueueWorkDetectedTriggerEvent))
         await send(subject, body)
 
     world.bus.send = tapped

@@ -47,7 +47,7 @@ def no_cover_on_resubscribing(patch):
 
 
 def a_reason_during_a_request_is_dropped(patch):
-    requests, hear = Counter(), QueueWatcher.hear
+    requests, on_event = Counter(), QueueWatcher.on_event
 
     def counted(request):
         async def make(watcher):
@@ -59,13 +59,13 @@ def a_reason_during_a_request_is_dropped(patch):
 
         return make
 
-    def hear_if_free(watcher, event):
+    def on_event_if_free(watcher, event):
         if not (requests[watcher] and hasattr(event, "cover")):
-            hear(watcher, event)
+            on_event(watcher, event)
 
     patch(QueueWatcher, "_read", counted(QueueWatcher._read))
     patch(QueueWatcher, "_count", counted(QueueWatcher._count))
-    patch(QueueWatcher, "hear", hear_if_free)
+    patch(QueueWatcher, "on_event", on_event_if_free)
 
 
 def publish_returns_before_it_is_covered(patch):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from listener.holding.leases import Leases
+from listener.consumer import LeasedMessage
 from listener.rules.wake import Wake
 from tests.simulation.broken_rules import BROKEN_RULES
 from tests.simulation.world import simulate
@@ -48,10 +48,10 @@ def test_a_listener_that_never_sleeps_is_noticed(monkeypatch):
 
 
 def test_settling_without_storing_the_pieces_is_noticed(monkeypatch):
-    async def forget(leases, held, piece):
+    async def forget(message, piece):
         """The piece goes nowhere."""
 
-    monkeypatch.setattr(Leases, "_store", forget)
+    monkeypatch.setattr(LeasedMessage, "_store", forget)
     assert first_violation("lost")
 
 

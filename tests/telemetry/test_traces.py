@@ -209,7 +209,7 @@ async def test_vendor_state_is_carried_unless_it_is_long(world, spans, entries, 
 @virtual
 async def test_an_item_with_no_usable_trace_starts_its_own(world, spans):
     await world.store.create("numbers")
-    for text in ("1", wire.encode(wire.Pack(["a"], 1, [b"2"], ["not a trace"]))):
+    for text in ("1", wire.encode(wire.Pack(["a"], 1, [b"2"], [{"traceparent": "not a trace"}]))):
         await world.store.put("numbers", text)
     app = world.listener()
     app.on(numbers)(lambda n: None)
@@ -221,4 +221,4 @@ async def test_an_item_with_no_usable_trace_starts_its_own(world, spans):
 async def test_with_no_tracer_messages_carry_no_traces(world):
     await world.publisher.publish(numbers, 1)
     await world.publisher.publish_many(numbers, [1, 2])
-    assert [pack.traces for pack in await packs_in(world.store, "numbers")] == [None, None]
+    assert [pack.headers for pack in await packs_in(world.store, "numbers")] == [None, None]

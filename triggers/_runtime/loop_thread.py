@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Callable, Coroutine
+from contextvars import Context
 from typing import Any, TypeVar
 
 from triggers._runtime.forks import PerProcess, never_finalize
@@ -43,11 +44,15 @@ def block_on(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | Non
     return asyncio.run_coroutine_threadsafe(work, loop).result()
 
 
-def call_on(loop: asyncio.AbstractEventLoop | None, callback: Callable[[], object]) -> None:
+def call_on(
+    loop: asyncio.AbstractEventLoop | None,
+    callback: Callable[[], object],
+    context: Context | None = None,
+) -> None:
     """Have `loop` make a call, from any thread. The call is dropped if the loop has ended."""
     if loop is not None:
         with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(callback)
+            loop.call_soon_threadsafe(callback, context=context)
 
 
 def close_unattended(close: Callable[[], Coroutine[Any, Any, None]]) -> None:

@@ -16,6 +16,7 @@ R = TypeVar("R")
 
 # From a user's code, these would end the event loop, or pass for the caller's own cancellation.
 _EXITS = (SystemExit, asyncio.CancelledError, CancelledError)
+_NOT_STARTED = object()
 
 
 class FiberLike(Protocol):
@@ -69,27 +70,39 @@ def is_async(fn: object) -> bool:
     return any(inspect.iscoroutinefunction(c) or inspect.isasyncgenfunction(c) for c in candidates)
 
 
-@types.coroutine
-def in_context(context: Context, work: Awaitable[R]) -> Generator[Any, None, R]:
+async def in_context(context: Context, work: Awaitable[R]) -> R:
     """Await `work` in `context`. A task of its own would do the same at ten times the cost."""
-    steps, error, forks_before = _awaited(work), None, forks.depth
+    forks_before = forks.depth
+    try:
+        result = await resume_in_context(context, _awaited(work).__await__(), _NOT_STARTED)
+    except BaseException as error:
+        if forks.depth != forks_before:
+            forks.exit_child(error)
+        raise
+    if forks.depth != forks_before:
+        forks.exit_child(None)
+    return result
+
+
+@types.coroutine
+def resume_in_context(
+    context: Context, steps: Generator[Any, None, R], awaited: object
+) -> Generator[Any, None, R]:
+    """Run the rest of a coroutine in `context`. Its last step ended by yielding `awaited`."""
     while True:
+        error = None
         try:
-            request = context.run(steps.throw, error) if error else context.run(steps.send, None)
-        except BaseException as end:
-            returned = isinstance(end, StopIteration)
-            if forks.depth != forks_before:
-                forks.exit_child(None if returned else end)
-            if isinstance(end, StopIteration):
-                result: R = end.value
-                return result
-            raise
-        finally:
-            error = None
-        try:
-            yield request
+            if awaited is not _NOT_STARTED:
+                yield awaited
         except BaseException as thrown:
             error = thrown
+        try:
+            awaited = context.run(next, steps) if error is None else context.run(steps.throw, error)
+        except StopIteration as end:
+            result: R = end.value
+            return result
+        finally:
+            del error  # Its traceback holds this frame, which would make a cycle.
 
 
 async def _awaited(work: Awaitable[R]) -> R:

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from triggers.events import MAX_COVER
-from triggers.servicebus.timing import Timing
+from triggers.servicebus import Timing
 from wakeq.cli import output
 from wakeq.cli.shared import AsJson
 

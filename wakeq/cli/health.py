@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from listener import telemetry
 from listener.app import Listener
 from listener.scaling.supervisor import Supervisor
+from pubsub import tracing
 from triggers._runtime.forks import never_finalize
 from triggers._runtime.log import get_logger
 from triggers._runtime.pool import ThreadPool
@@ -170,11 +171,11 @@ def _export_to_prometheus() -> None:
     latency = Histogram(
         "wakeq_latency_seconds",
         telemetry.LATENCY_MEANING,
-        _labels(telemetry.about("")),
+        _labels(tracing.attributes("")),
         buckets=telemetry.LATENCY_BUCKETS,
     )
     telemetry.latency_observers.append(
-        lambda queue, seconds: latency.labels(*telemetry.about(queue).values()).observe(seconds)
+        lambda queue, seconds: latency.labels(*tracing.attributes(queue).values()).observe(seconds)
     )
     REGISTRY.register(_ListenerCollector())
 

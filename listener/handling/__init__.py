@@ -1,1 +1,0 @@
-"""Runs users' handlers and observers on items."""

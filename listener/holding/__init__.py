@@ -1,1 +1,0 @@
-"""Leased messages, from their arrival to their deletion."""

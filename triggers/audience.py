@@ -1,5 +1,0 @@
-"""Moved to `triggers.observers`."""
-
-from triggers.observers import ObserverSet
-
-__all__ = ["ObserverSet"]

@@ -1,5 +1,0 @@
-"""Moved to `triggers.servicebus.settings`."""
-
-from triggers.servicebus.settings import Timing
-
-__all__ = ["Timing"]
