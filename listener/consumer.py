@@ -10,6 +10,7 @@
 import asyncio
 import contextlib
 import math
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextvars import copy_context
 from dataclasses import replace
@@ -37,7 +38,7 @@ from pubsub.stores.base import Message
 from pubsub.wire import Pack
 from triggers._runtime.clock import monotonic, wall_time
 from triggers._runtime.log import get_logger
-from triggers._runtime.loop_thread import call_on, running_loop
+from triggers._runtime.loop_thread import call_on
 from triggers._runtime.tasks import OnError, Signal, Tasks, all_of
 from triggers.errors import Unavailable
 from triggers.events import CloudQueueWorkDetectedTriggerEvent
@@ -91,7 +92,8 @@ class Consumer(Reader):
         self._bytes = self._blob_bytes = self.settling = self._reads_for_lost = 0
         self._in_order = asyncio.Lock() if self._keeps_order else contextlib.nullcontext()
         self._message_ended = Signal()
-        self._last_read_at = 0.0
+        self._with_news: deque[Progress] = deque()
+        self._last_read_at, self._save_is_due = 0.0, False
         self._ticking = self._stopping = self._saw_newer_format = self._skipping = False
 
     # Reading
@@ -293,18 +295,19 @@ class Consumer(Reader):
     # What a leased message reports
 
     def on_progress(self, progress: Progress) -> None:
-        """Called on any thread, in a handler's context, which must not spread from here."""
+        """Called on any thread. Messages that finish together share one wake-up of the loop."""
+        self._with_news.append(progress)
+        if not self._save_is_due:
+            self._save_is_due = True
+            call_on(self._loop, self._save_news, self._context)  # Not in the handler's context.
 
-        def save() -> None:
-            if message := self.leased.get(progress):
+    def _save_news(self) -> None:
+        self._save_is_due = False
+        for _ in range(len(self._with_news)):
+            if message := self.leased.get(self._with_news.popleft()):
                 message.save()
-            self._message_ended.notify()
-            self._room_changed()
-
-        if running_loop() is self._loop:  # This saves a write to the loop's socket.
-            self._loop.call_soon(save, context=self._context)
-        else:
-            call_on(self._loop, save, self._context)
+        self._message_ended.notify()
+        self._room_changed()
 
     def on_leased(self, message: "LeasedMessage") -> None:
         self.leased[message.progress] = self._by_id[message.shard, message.id] = message

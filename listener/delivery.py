@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, Protocol
 
 from pubsub.headers import NO_HEADERS, Headers
 from pubsub.queue import Queue
 from pubsub.stores.base import MAX_VISIBILITY
+from pubsub.wire import Pack
 from triggers._runtime.clock import Duration, seconds
 
 
@@ -34,9 +35,15 @@ class Delivery:
         return Delivery, (self.id, self.attempt, self.enqueued_at, self.headers)
 
 
-def tie_to_run(delivery: Delivery, is_stopping: Callable[[], bool]) -> Delivery:
-    """This is kept out of the fields, so that a `Delivery` stays plain data."""
-    vars(delivery)["_is_stopping"] = is_stopping
+def running_delivery(
+    id: str, pack: Pack, headers: Headers, is_stopping: Callable[[], bool]
+) -> Delivery:
+    # A frozen dataclass's own constructor takes as long as the rest of an item's handling.
+    delivery = object.__new__(Delivery)
+    fields = delivery.__dict__
+    fields["id"], fields["attempt"], fields["headers"] = id, pack.attempts + 1, headers
+    fields["enqueued_at"] = datetime.fromtimestamp(pack.enqueued, UTC)
+    fields["_is_stopping"] = is_stopping  # Not a field, so that a `Delivery` stays plain data.
     return delivery
 
 

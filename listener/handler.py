@@ -10,14 +10,13 @@ import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from contextvars import copy_context
-from datetime import UTC, datetime
 from types import CoroutineType
 from typing import Any, TypeVar
 
-from listener.delivery import Defer, Delivery, Middleware, Reject, Retry, tie_to_run
+from listener.delivery import Defer, Delivery, Middleware, Reject, Retry, running_delivery
 from listener.options import HandlerOptions
 from listener.outputs import OutputQueue
 from listener.rules.outcome import Deferral, Failure, NotRun, Outcome, Output, Progress, Release
@@ -55,14 +54,27 @@ class HandlerTimeout(TimeoutError):
 class Run:
     """One pass down the chain. Middleware gets it as its `Call`."""
 
-    deadline = math.inf
-    outputs: list[Output] | None = None
-    trace = NO_HEADERS
-    """The trace context that its outputs carry, in place of the input's."""
+    __slots__ = (
+        "_chain",
+        "_deliveries",
+        "deadline",
+        "entries",
+        "items",
+        "on_thread",
+        "outputs",
+        "taken",
+        "trace",
+    )
 
     def __init__(self, chain: "CallChain", taken: Sequence[Entry], on_thread: bool) -> None:
         """Decodes the items. Any that cannot run are given their outcome now, and left out."""
-        self._chain, self.entries, self.on_thread = chain, taken, on_thread
+        self._chain, self.on_thread = chain, on_thread
+        self.taken = self.entries = taken
+        self.deadline = math.inf
+        self.trace = NO_HEADERS
+        """The trace context that its outputs carry, in place of the input's."""
+        self.outputs: list[Output] | None = None
+        self._deliveries: list[Delivery] | None = None
         self.items: list[Any] = []
         for entry in taken:
             try:
@@ -75,9 +87,11 @@ class Run:
     def queue(self) -> Queue[Any]:
         return self._chain.queue
 
-    @functools.cached_property
+    @property
     def deliveries(self) -> list[Delivery]:
-        return [self._delivery(position) for position in range(len(self.items))]
+        if self._deliveries is None:
+            self._deliveries = list(map(self.delivery, range(len(self.items))))
+        return self._deliveries
 
     @property
     def headers(self) -> Headers:
@@ -88,19 +102,17 @@ class Run:
 
     def item_id(self, position: int) -> str:
         progress, index, _ = self.entries[position]
-        own = self.queue.id and self._chain.new_context().run(
-            own_id, self.queue, self.items[position]
-        )
+        chain = self._chain
+        own = chain.queue.id and chain.new_context().run(own_id, chain.queue, self.items[position])
         return own or progress.pack.ids[index]
 
-    def _delivery(self, position: int) -> Delivery:
+    def delivery(self, position: int) -> Delivery:
         entry = self.entries[position]
-        pack = entry[0].pack
-        enqueued = datetime.fromtimestamp(pack.enqueued, UTC)
-        delivery = Delivery(self.item_id(position), pack.attempts + 1, enqueued, _headers_of(entry))
         # It must not refer to this run, or the items would be freed only by the garbage collector.
-        is_stopping = functools.partial(self._chain.is_stopping, entry[0], self.deadline)
-        return tie_to_run(delivery, is_stopping)
+        is_stopping = functools.partial(CallChain.is_stopping, self._chain, entry[0], self.deadline)
+        return running_delivery(
+            self.item_id(position), entry[0].pack, _headers_of(entry), is_stopping
+        )
 
 
 def _headers_of(entry: Entry) -> Headers:
@@ -205,7 +217,9 @@ class CallChain:
                     if not (run.on_thread and (on_next := observer.blocking_on_next)):
                         calling = observer.send_next(self._user_code, item, context.copy())
                         await self.on_loop(run, calling)
-                    elif inspect.isawaitable(result := context.copy().run(on_next, item)):
+                        continue
+                    result = context.copy().run(on_next, item)
+                    if result is not None and inspect.isawaitable(result):
                         await self.on_loop(run, result)
                 except Exception as error:
                     errors.append(error)
@@ -222,7 +236,7 @@ class CallChain:
         if handler.with_delivery is None:
             result = handler.fn(given)
         else:
-            deliveries = run.deliveries.copy() if handler.batching else run.deliveries[0]
+            deliveries = run.deliveries.copy() if handler.batching else run.delivery(0)
             result = handler.with_delivery(given, deliveries)
         if handler.is_async and type(result) is CoroutineType:
             result = await result
@@ -234,8 +248,11 @@ class CallChain:
             result = await self.on_loop(run, result)
         if self.output and result is not None:
             headers = with_trace(_headers_of(run.entries[0]), run.trace)
-            on_loop = functools.partial(self.on_loop, run)
-            run.outputs = await self.output.collect(input_id, headers, result, on_loop)
+            if isinstance(result, (Iterator, AsyncIterator)):
+                on_loop = functools.partial(self.on_loop, run)
+                run.outputs = await self.output.from_stream(input_id, headers, result, on_loop)
+            else:
+                run.outputs = self.output.from_value(input_id, headers, result)
         elif inspect.isgenerator(result) or inspect.isasyncgen(result):
             raise TypeError("the handler gave a generator, which runs only if there is an output=")
 

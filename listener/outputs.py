@@ -29,16 +29,22 @@ class OutputQueue:
         self._queue, self._connection, self._on_error = queue, connection, on_error
         self._encode = queue.codec.encode
 
-    async def collect(
+    def from_value(self, input_id: str, headers: Headers, result: object) -> list[Output]:
+        try:
+            return [self._output(input_id, 0, headers, result)]
+        except InvalidItem:
+            if not isinstance(result, list | tuple):
+                raise
+        return [self._output(input_id, n, headers, value) for n, value in enumerate(result)]
+
+    async def from_stream(
         self,
         input_id: str,
         headers: Headers,
-        result: object,
+        result: Iterator[object] | AsyncIterator[object],
         on_loop: Callable[[Awaitable[Any]], Awaitable[Any]],
     ) -> list[Output]:
         """Gives the outputs that are still to be stored. A long stream is stored as it comes."""
-        if not isinstance(result, (Iterator, AsyncIterator)):
-            return self._from_return_value(input_id, headers, result)
         chunk = _Chunk(lambda position, value: self._output(input_id, position, headers, value))
         if isinstance(result, AsyncIterator):
             await on_loop(self._collect_async(result, chunk))
@@ -78,14 +84,6 @@ class OutputQueue:
         except (ConfigurationError, NotAnnounced) as error:
             self._on_error(error)
             raise NotRun from error
-
-    def _from_return_value(self, input_id: str, headers: Headers, result: object) -> list[Output]:
-        try:
-            return [self._output(input_id, 0, headers, result)]
-        except InvalidItem:
-            if not isinstance(result, list | tuple):
-                raise
-        return [self._output(input_id, n, headers, value) for n, value in enumerate(result)]
 
     def _output(self, input_id: str, position: int, headers: Headers, value: object) -> Output:
         queue = self._queue

@@ -79,7 +79,9 @@ class Batches(Policy):
     def calls_ready(self, free_slots: int) -> int:
         waiting, size = self._waiting, self.items_per_call
         while len(self._batches) < free_slots and len(waiting) >= (1 if self._overdue else size):
-            self._batches.append(_Batch(waiting.popleft() for _ in range(min(size, len(waiting)))))
+            self._batches.append(
+                _Batch([waiting.popleft() for _ in range(min(size, len(waiting)))])
+            )
             self._stop_timer()
         if not waiting:
             self._stop_timer()
@@ -134,16 +136,18 @@ class OnePerKey(Policy):
         return min(free_slots, len(self._waiting))
 
     def take(self) -> Sequence[Entry]:
-        lines, new_context = self._lines, self._chain.new_context
+        lines, decode, new_context = self._lines, self._chain.decode, self._chain.new_context
         # The lock is held from the taking to the owning, or a later item could get in between.
-        self._acquire()
+        if not self._lock.acquire(False):
+            self._wait_for_lock()
         try:
             while True:
                 progress, index, decoded = entry = self._waiting.popleft()
                 if decoded:
                     return (entry,)
                 try:
-                    decoded = new_context().run(self._decode_with_key, entry)
+                    item = decode(entry)
+                    decoded = item, new_context().run(self._key_of, item)
                     owned = decoded[1] in lines
                 except (Exception, SystemExit) as error:
                     self._chain.fail([entry], error)
@@ -160,7 +164,8 @@ class OnePerKey(Policy):
     def done(self, entries: Sequence[Entry]) -> None:
         decoded = entries[0][2]
         assert decoded
-        self._acquire()
+        if not self._lock.acquire(False):
+            self._wait_for_lock()
         try:
             if line := self._lines.pop(decoded[1]):
                 self._lines[decoded[1]] = line
@@ -175,11 +180,7 @@ class OnePerKey(Policy):
                 self._waiting.extend(take_newest(line))
             self.blocked = 0
 
-    def _decode_with_key(self, entry: Entry) -> tuple[Any, Hashable]:
-        item = self._chain.decode(entry)
-        return item, self._key_of(item)
-
-    def _acquire(self) -> None:
+    def _wait_for_lock(self) -> None:
         # Threads that queue on a lock go on handing it round, and the GIL with it, for every item.
         while not self._lock.acquire(False):
             time.sleep(_LOCK_RETRY)

@@ -41,6 +41,7 @@ class Runner:
         self._loop, self._slots = asyncio.get_running_loop(), Tasks(on_error)
         self.waiting: deque[Entry] = deque()
         self.policy = self._choose_policy()
+        self._has_keys = self.policy.keeps_order
         self.busy_slots = self.finished = 0
         self.overruns = 0
         """Threads that are still running a `def` handler past its timeout."""
@@ -121,29 +122,42 @@ class Runner:
         self._on_room()
 
     def _run_on_thread(self) -> None:
-        take, new_context = self.policy.take, self._chain.new_context
+        chain, take, new_context = self._chain, self.policy.take, self._chain.new_context
         while not self.paused:
             try:
-                entries = take()
+                run = Run(chain, take(), True)
             except IndexError:
                 return
-            # On a thread the chain blocks where it would wait, so one step takes it to its end.
-            new_context().run(next, self._call(entries, True).__await__(), _ENDED)
+            try:
+                # On a thread the chain blocks where it would wait, so one step takes it to its end.
+                if run.items:
+                    new_context().run(next, chain.call(run).__await__(), _ENDED)
+            except BaseException as error:
+                self._record_failure(run, error)
+            else:
+                self._record_success(run)
 
     async def _run_on_loop(self) -> None:
-        take, new_context, clock = self.policy.take, self._chain.new_context, self._loop.time
+        chain, take, new_context = self._chain, self.policy.take, self._chain.new_context
+        clock = self._loop.time
         while not self.paused:
             if clock() > self._slice_ends:
                 await self._yield_to_loop()
                 continue
             try:
-                entries = take()
+                run = Run(chain, take(), False)
             except IndexError:
                 return
-            # The first step is taken here, because many calls end without waiting for anything.
-            context, steps = new_context(), self._call(entries, False).__await__()
-            if (awaited := context.run(next, steps, _ENDED)) is not _ENDED:
-                await resume_in_context(context, steps, awaited)
+            try:
+                # The first step is taken here, because many calls end without waiting at all.
+                if run.items:
+                    context, steps = new_context(), chain.call(run).__await__()
+                    if (awaited := context.run(next, steps, _ENDED)) is not _ENDED:
+                        await resume_in_context(context, steps, awaited)
+            except BaseException as error:
+                self._record_failure(run, NotRun() if self._was_interrupted(error) else error)
+            else:
+                self._record_success(run)
 
     async def _yield_to_loop(self) -> None:
         ended = self._slice_ends
@@ -151,36 +165,25 @@ class Runner:
         if self._slice_ends == ended:
             self._slice_ends = self._loop.time() + _TIME_SLICE
 
-    async def _call(self, taken: Sequence[Entry], on_thread: bool) -> None:
-        """Call the handler once, and record what came of it."""
-        chain, policy = self._chain, self.policy
-        run = Run(chain, taken, on_thread)
-        try:
-            if run.items:
-                await chain.call(run)
-        except BaseException as error:
-            if forks.depth != self._forks:
-                forks.exit_child(error)
-            self._record_failure(run, taken, error)
-        else:
-            if forks.depth != self._forks:
-                forks.exit_child(None)
-            if policy.keeps_order:
-                policy.done(taken)
-            self.finished += len(taken)
-            for progress, index, _ in run.entries:
-                if run.outputs:
-                    progress.outputs[index] = run.outputs
-                progress.finish(index)
+    def _record_success(self, run: Run) -> None:
+        if forks.depth != self._forks:
+            forks.exit_child(None)
+        if self._has_keys:
+            self.policy.done(run.taken)
+        for progress, index, _ in run.entries:
+            if run.outputs:
+                progress.outputs[index] = run.outputs
+            self.finished += 1
+            progress.finish(index)
 
-    def _record_failure(self, run: Run, taken: Sequence[Entry], error: BaseException) -> None:
-        if not run.on_thread and self._was_interrupted(error):
-            error = NotRun()
+    def _record_failure(self, run: Run, error: BaseException) -> None:
+        if forks.depth != self._forks:
+            forks.exit_child(error)
         if isinstance(error, HandlerTimeout) and error.thread:
-            self._wait_for_overrun(error.thread, taken)
+            self._wait_for_overrun(error.thread, run.taken)
         else:
-            self.policy.done(taken)
-        if self.policy.split(taken, run.entries, self._chain.most_halvings(run, error)):
+            self.policy.done(run.taken)
+        if self.policy.split(run.taken, run.entries, self._chain.most_halvings(run, error)):
             call_on(self._loop, self.start_slots, self._chain.new_context())
         else:
             self.finished += len(run.entries)
