@@ -133,7 +133,7 @@ class Runner:
                 if run.items:
                     new_context().run(next, chain.call(run).__await__(), _ENDED)
             except BaseException as error:
-                self._record_failure(run, error)
+                self._record_failure(run, error, on_loop=False)
             else:
                 self._record_success(run)
 
@@ -155,7 +155,7 @@ class Runner:
                     if (awaited := context.run(next, steps, _ENDED)) is not _ENDED:
                         await resume_in_context(context, steps, awaited)
             except BaseException as error:
-                self._record_failure(run, NotRun() if self._was_interrupted(error) else error)
+                self._record_failure(run, error, on_loop=True)
             else:
                 self._record_success(run)
 
@@ -176,9 +176,11 @@ class Runner:
             self.finished += 1
             progress.finish(index)
 
-    def _record_failure(self, run: Run, error: BaseException) -> None:
+    def _record_failure(self, run: Run, error: BaseException, *, on_loop: bool) -> None:
         if forks.depth != self._forks:
             forks.exit_child(error)
+        if on_loop and self._was_interrupted(error):
+            error = NotRun()
         if isinstance(error, HandlerTimeout) and error.thread:
             self._wait_for_overrun(error.thread, run.taken)
         else:

@@ -16,8 +16,7 @@ from examples.billing.ledger import Ledger
 from examples.billing.queues import batches
 from examples.billing.run import admit, follow
 from examples.billing.statements import money
-from pubsub import Publisher
-from triggers import WakeqError
+from wakeq import Publisher, WakeqError
 
 PRICE = 0.004 / 10_000  # US dollars a request: Azure's list price in July 2024.
 LOSSES_SHOWN = 10

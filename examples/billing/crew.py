@@ -8,7 +8,7 @@ from multiprocessing.sharedctypes import RawValue
 from typing import Self
 
 from examples.billing import worker
-from listener import Listener, State
+from wakeq import Listener, State
 
 
 class StageFailed(Exception):

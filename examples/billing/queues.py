@@ -3,7 +3,7 @@
 from decimal import Decimal
 from typing import NamedTuple
 
-from pubsub import Queue
+from wakeq import Queue
 
 
 class Batch(NamedTuple):

@@ -20,8 +20,7 @@ from examples.billing.queues import (
     transactions,
 )
 from examples.billing.transactions import read_transactions
-from listener import Listener, Reject
-from pubsub import DeadLetter
+from wakeq import DeadLetter, Listener, Reject
 
 RATES = {"card": Decimal("0.029"), "transfer": Decimal("0.008"), "exchange": Decimal("0.0125")}
 LEASE = 10  # How long the work of a killed process waits for another.

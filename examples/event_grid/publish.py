@@ -1,7 +1,7 @@
 """Stands in for Event Grid, to try worker.py with no Azure account."""
 
 from examples.event_grid.worker import STORAGE
-from pubsub import Publisher, Queue
+from wakeq import Publisher, Queue
 
 event = {
     "id": "sample-1",

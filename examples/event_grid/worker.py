@@ -7,8 +7,7 @@ import os
 
 from pydantic import AliasChoices, BaseModel, Field
 
-from listener import Listener
-from pubsub import Queue
+from wakeq import Listener, Queue
 
 STORAGE = os.environ.get("WAKEQ_STORAGE", "./.wakeq")
 

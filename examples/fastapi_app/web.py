@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from fastapi import FastAPI, HTTPException
 
 from examples.fastapi_app.worker import STORAGE, Order, orders
-from pubsub import AsyncPublisher, PublishError
+from wakeq import AsyncPublisher, PublishError
 
 # Safe to make before the server forks: each process opens connections of its own.
 # If the bus is down, an order that is stored still counts as taken.

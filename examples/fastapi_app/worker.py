@@ -4,8 +4,7 @@ import os
 
 from pydantic import BaseModel, Field
 
-from listener import Delivery, Listener
-from pubsub import Queue
+from wakeq import Delivery, Listener, Queue
 
 STORAGE = os.environ.get("WAKEQ_STORAGE", "./.wakeq")
 

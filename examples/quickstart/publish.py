@@ -1,7 +1,7 @@
 """Publishes charges for worker.py, which may be started before or after."""
 
 from examples.quickstart.worker import STORAGE, Charge, charges
-from pubsub import Publisher
+from wakeq import Publisher
 
 with Publisher(storage=STORAGE) as publisher:
     publisher.publish(charges, Charge(account="a", cents=5))

@@ -4,8 +4,7 @@ import os
 
 from pydantic import BaseModel
 
-from listener import Listener
-from pubsub import Queue
+from wakeq import Listener, Queue
 
 STORAGE = os.environ.get("WAKEQ_STORAGE", "./.wakeq")
 
