@@ -170,7 +170,8 @@ class CallChain:
             call = functools.partial(_call_middleware, outer, call)
         if timeout:
             call = functools.partial(self._start_clock, timeout, call)
-        self.call = call
+        self.start = self._start_handler if call == self._call_handler else call
+        """Begins a run, and gives what is left of it to await, if anything."""
         if handler:
             # With a timeout, the slot stays on the event loop, to give up on the thread.
             self.wants_thread = not (handler.is_async or timeout)
@@ -229,6 +230,10 @@ class CallChain:
                 raise errors.pop()
 
     async def _call_handler(self, run: Run) -> None:
+        if rest := self._start_handler(run):
+            await rest
+
+    def _start_handler(self, run: Run) -> Awaitable[None] | None:
         handler = self.handler
         assert handler
         input_id = run.item_id(0) if self.output else ""  # The handler may change the item.
@@ -238,12 +243,11 @@ class CallChain:
         else:
             deliveries = run.deliveries.copy() if handler.batching else run.delivery(0)
             result = handler.with_delivery(given, deliveries)
-        if handler.is_async and type(result) is CoroutineType:
-            result = await result
-        if result is not None:
-            await self._use_result(run, input_id, result)
+        return None if result is None else self._use_result(run, input_id, result)
 
     async def _use_result(self, run: Run, input_id: str, result: Any) -> None:
+        if type(result) is CoroutineType and not run.on_thread and (result := await result) is None:
+            return
         while inspect.isawaitable(result):  # A plain decorator hides an `async def`.
             result = await self.on_loop(run, result)
         if self.output and result is not None:

@@ -130,8 +130,9 @@ class Runner:
                 return
             try:
                 # On a thread the chain blocks where it would wait, so one step takes it to its end.
-                if run.items:
-                    new_context().run(next, chain.call(run).__await__(), _ENDED)
+                context = new_context()
+                if run.items and (rest := context.run(chain.start, run)):
+                    context.run(next, rest.__await__(), _ENDED)
             except BaseException as error:
                 self._record_failure(run, error, on_loop=False)
             else:
@@ -150,8 +151,9 @@ class Runner:
                 return
             try:
                 # The first step is taken here, because many calls end without waiting at all.
-                if run.items:
-                    context, steps = new_context(), chain.call(run).__await__()
+                context = new_context()
+                if run.items and (rest := context.run(chain.start, run)):
+                    steps = rest.__await__()
                     if (awaited := context.run(next, steps, _ENDED)) is not _ENDED:
                         await resume_in_context(context, steps, awaited)
             except BaseException as error:
