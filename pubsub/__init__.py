@@ -1,6 +1,7 @@
 """Queues, and publishing to them."""
 
 from pubsub.admin import Admin, AsyncAdmin, Depth, Waiting
+from pubsub.codec import Codec
 from pubsub.dead_letters import DeadLetter
 from pubsub.errors import InvalidItem, NotAnnounced, PublishError, QueueNotFound, StorageFull
 from pubsub.publisher import AsyncPublisher, Publisher
@@ -11,6 +12,7 @@ __all__ = [
     "Admin",
     "AsyncAdmin",
     "AsyncPublisher",
+    "Codec",
     "DeadLetter",
     "Depth",
     "InvalidItem",

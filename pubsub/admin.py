@@ -1,5 +1,6 @@
 """Looks into queues and repairs them: depth, peeking, purging, dead letters and orphans."""
 
+import contextlib
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -7,7 +8,15 @@ from typing import Any, Unpack
 
 from pubsub import wire
 from pubsub.client import AsyncClient
-from pubsub.dead_letters import DeadLetter, DeadLetterScan, letters_in, load_blob, read_leniently
+from pubsub.dead_letters import (
+    DeadLetter,
+    DeadLetterScan,
+    letters_in,
+    load_blob,
+    original_text,
+    read_leniently,
+)
+from pubsub.errors import InvalidItem
 from pubsub.headers import NO_HEADERS, Headers
 from pubsub.packing import EncodedPack, fit
 from pubsub.queue import Queue
@@ -18,7 +27,7 @@ from pubsub.wire import Pack
 from triggers._runtime.blocking import BlockingClient, blocking
 from triggers._runtime.clock import Duration, seconds, wall_time
 from triggers._runtime.tasks import all_of
-from triggers.errors import WakeqError
+from triggers.errors import Unavailable, WakeqError
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,10 +94,21 @@ class AsyncAdmin(AsyncClient):
         ]
         return waiting[:limit]
 
-    async def purge(self, queue: Queue[Any]) -> int:
-        """Delete every message but the dead letters. Returns about how many there were."""
+    async def purge(
+        self, queue: Queue[Any], on_progress: Callable[[int], object] | None = None
+    ) -> int:
+        """Delete every message but the dead letters. Returns about how many there were.
+
+        While a long purge goes on, `on_progress` is called with the number of messages left.
+        """
         client = self._existing(queue)
         counts = await client.count_all(1, search=True)
+
+        async def report() -> None:
+            if on_progress:
+                with contextlib.suppress(Unavailable):  # A missed report must not end the purge.
+                    on_progress(sum(await client.count_all(len(counts), search=False, timeout=0)))
+
         await all_of([client.clear(shard) for shard in range(len(counts))])
         return sum(counts)
 
@@ -101,7 +121,7 @@ class AsyncAdmin(AsyncClient):
         client, wanted = self._existing(queue), _id_set(ids)
         letters: list[DeadLetter] = []
         for message in await self._dead_messages(client, limit if wanted is None else None):
-            pack = read_leniently(message)
+            pack = read_leniently(message, queue)
             if wanted is not None:
                 if wanted.isdisjoint(pack.ids):
                     continue
@@ -114,21 +134,26 @@ class AsyncAdmin(AsyncClient):
         return letters[:limit]
 
     async def redrive(self, queue: Queue[Any], ids: Collection[str] | None = None) -> int:
-        """Queue dead letters again, with the same ids and fresh attempts. Returns how many."""
-        sender = self._connection().sender(queue)
+        """Queue dead letters again, with the same ids and fresh attempts. Returns how many.
+
+        What was a bare message becomes one again, and so takes its new message's id.
+        """
+        client, sender = self._existing(queue), self._connection().sender(queue)
 
         async def requeue(message: Message, pack: Pack, scan: DeadLetterScan) -> None:
             if pack.death or pack.ids != [message.id]:
-                # It keeps its enqueue time. The delay keeps its time as a dead letter out of the
-                # latency metric.
-                waited = max(0, round(wall_time() - pack.enqueued))
-                fresh = replace(pack, attempts=0, crashes=0, death=None, delay=waited)
-                packs = fit(fresh, queue.format)
+                text = await original_text(client, pack)
             else:  # Another consumer put this bare or unreadable message here: move it as it is.
-                packs = [EncodedPack(pack, message.text)]
+                text = message.text
+            if text is None:
+                packs = _with_fresh_attempts(pack, queue.format)
+            else:
+                packs = [EncodedPack(replace(pack, attempts=0, death=None), text)]
             latest, _ = max(await all_of([sender.put(encoded) for encoded in packs]))
             await sender.wait_until_covered(latest)
             await scan.remove(message)
+            if pack.blob and text is not None:  # The new message holds the item itself.
+                await client.delete_blob(pack.blob)
 
         return await self._for_each_dead(queue, ids, requeue)
 
@@ -160,6 +185,8 @@ class AsyncAdmin(AsyncClient):
             raise WakeqError(f"Queue {queue.name!r} is in use; clear orphans when it is empty")
         if not all(wire.is_bare(message) or read_leniently(message).death for message in dead):
             raise WakeqError(f"Queue {queue.name!r} has dead letters that this wakeq cannot read")
+        # A listener on the dead letters has dead letters of its own, which keep this queue's blobs.
+        dead += await self._dead_messages(self._existing(Queue(queue.poison_name)), None)
         named = {read_leniently(message).blob for message in dead}
         orphans = [name for name in old if name not in named]
         for name in orphans:
@@ -172,19 +199,14 @@ class AsyncAdmin(AsyncClient):
     async def _sample(self, client: QueueClient, counts: list[int], limit: int) -> list[Pack]:
         limit = min(limit, MAX_MESSAGES_PER_READ)
         pages = await all_of([client.peek(shard, limit) for shard, n in enumerate(counts) if n])
-        return [read_leniently(message) for page in pages for message in page]
+        return [read_leniently(message, client.queue) for page in pages for message in page]
 
     async def _dead_messages(self, client: QueueClient, limit: int | None) -> list[Message]:
         messages = await client.peek(POISON, MAX_MESSAGES_PER_READ)
         if len(messages) < MAX_MESSAGES_PER_READ or (limit is not None and limit <= len(messages)):
             return messages
-        messages = []
         async with DeadLetterScan(client) as scan:
-            async for page in scan.pages():
-                messages += page
-                if limit is not None and len(messages) >= limit:
-                    break
-        return messages
+            return [message async for page in scan.pages(limit) for message in page]
 
     async def _for_each_dead(
         self,
@@ -195,7 +217,7 @@ class AsyncAdmin(AsyncClient):
         client, wanted = self._existing(queue), _id_set(ids)
 
         async def visit(message: Message, scan: DeadLetterScan) -> int:
-            pack = read_leniently(message)
+            pack = read_leniently(message, queue)
             chosen = [n for n, id in enumerate(pack.ids) if wanted is None or id in wanted]
             if not chosen:
                 return 0
@@ -210,6 +232,17 @@ class AsyncAdmin(AsyncClient):
             async for page in scan.pages():
                 total += sum(await all_of([visit(message, scan) for message in page]))
         return total
+
+
+def _with_fresh_attempts(pack: Pack, format: str) -> list[EncodedPack]:
+    # It keeps its enqueue time. The delay keeps its time as a dead letter out of the latency
+    # metric.
+    waited = max(0, round(wall_time() - pack.enqueued))
+    fresh = replace(pack, attempts=0, crashes=0, blames=0, death=None, delay=waited)
+    if not pack.headers:
+        with contextlib.suppress(InvalidItem):  # What no bare message can hold stays in a pack.
+            return fit(fresh, format)
+    return fit(fresh)
 
 
 def _check_limit(limit: int) -> None:

@@ -3,13 +3,15 @@
 import base64
 import math
 from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 
 from pubsub.errors import InvalidItem
-from pubsub.roundtrip import difference, loss
+from pubsub.roundtrip import difference, loss, unknown_part
 from triggers._runtime.text import describe
 
 T = TypeVar("T")
@@ -18,21 +20,38 @@ MAX_ITEM_BYTES = 128 * 1024 * 1024
 MAX_NESTING = 200
 """Set by pydantic's JSON parser."""
 
+CODEC_TAG = b"codec:"
+"""Starts a body that is the base64 of what a user's codec wrote."""
+
 _TAGGED = b"~"
 _MASK = b'"**********"'
 _STAR = ord("*")
-_USUAL_CAUSES = (
-    "Masked secrets, excluded fields, subclasses, look-alike members of a union, and tuples or "
-    "dates in untyped places do not survive JSON, and a validator runs again on arrival"
-)
 
 
+@dataclass(frozen=True, slots=True)
 class Codec(Generic[T]):
+    """Two functions: from an item to bytes, and back."""
+
+    encode: Callable[[T], bytes]
+    decode: Callable[[bytes], T]
+
+    def __post_init__(self) -> None:
+        if not (callable(self.encode) and callable(self.decode)):
+            raise TypeError("a Codec takes two functions: from an item to bytes, and back")
+
+
+class _PydanticCodec(Generic[T]):
     """An item's body is one line of JSON, tagged if it has values that JSON lacks."""
 
-    def __init__(self, item_type: Any, *, plain_json: bool = False) -> None:
-        adapter: TypeAdapter[T] = TypeAdapter(item_type)
-        adapter.rebuild()
+    def __init__(self, item_type: Any, *, plain_json: bool) -> None:
+        try:
+            adapter: TypeAdapter[T] = TypeAdapter(item_type)
+            adapter.rebuild()
+        except PydanticSchemaGenerationError as error:
+            raise TypeError(
+                f"{error.message.partition('. Set ')[0]}. Declare the queue with "
+                "codec=Codec(encode, decode): two functions, from an item to bytes and back"
+            ) from None
         self._adapter = adapter
         self._to_json = adapter.serializer.to_json
         self._from_json = adapter.validator.validate_json
@@ -57,6 +76,10 @@ class Codec(Generic[T]):
         try:
             item: T = self._from_json(body, by_name=True)
         except ValidationError:
+            if body.startswith(CODEC_TAG):
+                raise ValueError(
+                    "the item was written by a codec: declare the queue with its publisher's codec="
+                ) from None
             if not body.startswith(_TAGGED):
                 raise
             value = _untag(from_json(body[1:]))
@@ -76,11 +99,11 @@ class Codec(Generic[T]):
                     changed = difference(item, self.decode(body))
                     lost = loss(given, item)
                 except Exception as error:
-                    problem = problem or _explain(error)
+                    problem = problem or unknown_part(item, str(error)) or _explain(error)
                     continue
                 if not (changed or lost):
                     return body
-                problem = problem or lost or f"{changed}. {_USUAL_CAUSES}"
+                problem = problem or lost or changed
         raise InvalidItem(f"it would not reach its handler unchanged: {problem}")
 
     def _dump(self, item: T, *, tagged: bool, by_alias: bool) -> bytes:
@@ -94,23 +117,92 @@ class RawJson(bytes):
     """As a queue's item type: one line of valid JSON, stored byte for byte."""
 
 
-class _RawCodec(Codec[Any]):
-    def encode(self, item: bytes) -> bytes:
-        if b"\n" in item:
-            raise InvalidItem("raw JSON must be on one line")
-        return _within_limit(item)
+class _CheckedCodec(Generic[T]):
+    """A user's codec, fitted to the queue's format. It tries each item before that is stored."""
 
-    def decode(self, body: bytes) -> bytes:
-        return RawJson(body)
+    def __init__(self, codec: Codec[T], format: str) -> None:
+        self._codec, self._format = codec, format
+
+    def encode(self, item: T) -> bytes:
+        try:
+            data = self._codec.encode(item)
+            if not isinstance(data, bytes):
+                raise TypeError(f"encode must return bytes, not {type(data).__name__}")
+            copy = self._codec.decode(data)
+        except Exception as error:
+            raise InvalidItem(f"the queue's codec= failed on it: {describe(error)}") from None
+        # Values are not compared, since `==` may be missing or, as for arrays, give no yes or no.
+        if type(copy) is not type(item):
+            raise InvalidItem(
+                f"it is a {type(item).__name__}, and the queue's codec= would deliver a "
+                f"{type(copy).__name__}. Convert it first, or make decode give its type"
+            )
+        if self._format == "wakeq":  # A pack has one line for each item.
+            return _within_limit(CODEC_TAG + base64.b64encode(data), "base64")
+        try:
+            if self._format == "text":
+                data.decode()
+            elif self._format != "bytes":
+                from_json(data)
+        except ValueError:
+            raise InvalidItem(
+                f'format="{self._format}" cannot carry what the queue\'s codec= wrote, '
+                'and format="bytes" can'
+            ) from None
+        return data
+
+    def decode(self, body: bytes) -> T:
+        if self._format != "wakeq":
+            return self._codec.decode(body)
+        if not body.startswith(CODEC_TAG):
+            raise ValueError(
+                "the item was not written by a codec: give its publisher the queue's codec=, or "
+                "declare the format= that another producer writes"
+            )
+        return self._codec.decode(base64.b64decode(body[len(CODEC_TAG) :], validate=True))
 
 
-def codec_for(item_type: Any, *, plain_json: bool) -> Codec[Any]:
-    return _RawCodec(bytes) if item_type is RawJson else Codec(item_type, plain_json=plain_json)
+def codec_for(item_type: Any, format: str, own: Codec[Any] | None) -> Codec[Any]:
+    """Its `encode` raises `InvalidItem` for an item that cannot be carried."""
+    if own:
+        checked = _CheckedCodec(own, format)
+        return Codec(checked.encode, checked.decode)
+    if format == "text":
+        return Codec(_encode_text, bytes.decode)
+    if format == "bytes":
+        return Codec(_encode_bytes, bytes)
+    if item_type is RawJson:
+        return Codec(_encode_raw_json, RawJson)
+    json: _PydanticCodec[Any] = _PydanticCodec(item_type, plain_json=format != "wakeq")
+    return Codec(json.encode, json.decode)
 
 
-def _within_limit(body: bytes) -> bytes:
+def _encode_text(item: object) -> bytes:
+    if not isinstance(item, str):
+        raise InvalidItem(f'format="text" carries a str, not a {type(item).__name__}')
+    try:
+        return item.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidItem(
+            f'it has a lone surrogate at position {error.start}, which format="text" cannot carry'
+        ) from None
+
+
+def _encode_bytes(item: object) -> bytes:
+    if not isinstance(item, bytes | bytearray | memoryview):
+        raise InvalidItem(f'format="bytes" carries bytes, not a {type(item).__name__}')
+    return bytes(item)
+
+
+def _encode_raw_json(item: bytes) -> bytes:
+    if b"\n" in item:
+        raise InvalidItem("raw JSON must be on one line")
+    return _within_limit(item)
+
+
+def _within_limit(body: bytes, form: str = "JSON") -> bytes:
     if len(body) > MAX_ITEM_BYTES:
-        raise InvalidItem(f"it is {len(body):,} bytes as JSON; the limit is {MAX_ITEM_BYTES:,}")
+        raise InvalidItem(f"it is {len(body):,} bytes as {form}; the limit is {MAX_ITEM_BYTES:,}")
     return body
 
 

@@ -4,16 +4,23 @@ import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from typing import Any
 
 from pubsub import wire
 from pubsub.errors import BlobNotFound, LeaseLost, NewerFormat, Unreadable
 from pubsub.headers import NO_HEADERS, Headers
+from pubsub.queue import Queue
 from pubsub.queue_client import POISON, TIMEOUT, QueueClient
-from pubsub.stores.base import MAX_MESSAGES_PER_READ, Message
+from pubsub.stores.base import MAX_MESSAGES_PER_READ, MAX_VISIBILITY, Message
+from pubsub.stores.rules import check_text
 from pubsub.wire import Death, Pack
+from triggers._runtime.clock import monotonic
 from triggers._runtime.tasks import all_of
 
-_SCAN_LEASE = 120
+_SHORTEST_LEASE = 120
+_MESSAGES_AT_ONCE = 8 * MAX_MESSAGES_PER_READ
+# The first release did not note a bare message's form. These reasons show that it kept the text.
+_KEPT_VERBATIM = ("the message is neither a wakeq message", "the format 'wakeq:", "the pack")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,10 +39,10 @@ class DeadLetter:
     headers: Headers = field(default=NO_HEADERS, repr=False)
 
 
-def read_leniently(message: Message) -> Pack:
+def read_leniently(message: Message, queue: Queue[Any] | None = None) -> Pack:
     """The message's pack or, if it cannot be read, its whole text as one item."""
     try:
-        return wire.decode(message)
+        return wire.decode(message, queue)
     except (Unreadable, NewerFormat):
         return wire.verbatim(message)
 
@@ -55,6 +62,29 @@ async def load_blob(client: QueueClient, pack: Pack) -> None:
             pack.bodies = [await client.get_blob(pack.blob)]
 
 
+async def original_text(client: QueueClient, pack: Pack) -> str | None:
+    """The text of the bare or unreadable message that a dead letter was, if that is known."""
+    form = pack.bare
+    if (
+        not form
+        and pack.death
+        and not pack.attempts
+        and pack.death.reason.startswith(_KEPT_VERBATIM)
+    ):
+        form = "text"
+    if not form:
+        return None
+    await load_blob(client, pack)
+    if not pack.bodies:
+        return None
+    text = wire.bare_text(pack.bodies[0], form)
+    try:
+        check_text(text)
+    except ValueError:  # A lax producer or emulator let in a text that cannot be put again.
+        return None
+    return text
+
+
 class DeadLetterScan:
     """Visits each dead letter once, and puts back those that it is not told to remove.
 
@@ -62,33 +92,46 @@ class DeadLetterScan:
     """
 
     def __init__(self, client: QueueClient) -> None:
-        self._stored = client
+        self._client = client
         self._receipts: dict[str, str] = {}
+        self._seen: set[str] = set()
+        self._started = monotonic()
 
-    async def pages(self) -> AsyncIterator[list[Message]]:
+    async def pages(self, limit: int | None = None) -> AsyncIterator[list[Message]]:
         # Stop at the first count: a redriven item that fails again joins the end.
-        left = await self._stored.count(POISON)
-        while left > 0:
-            limit = min(left, MAX_MESSAGES_PER_READ)
-            page = await self._stored.lease(POISON, limit, _SCAN_LEASE, TIMEOUT)
-            if not page:
+        count = await self._client.count(POISON)
+        wanted = count if limit is None else min(count, limit)
+        while (left := min(wanted - len(self._seen), _MESSAGES_AT_ONCE)) > 0:
+            sizes = [min(n, MAX_MESSAGES_PER_READ) for n in range(left, 0, -MAX_MESSAGES_PER_READ)]
+            reads = await all_of([self._lease(size) for size in sizes])
+            messages = {message.id: message for read in reads for message in read}
+            if not messages:
                 return
-            unseen = [message for message in page if message.id not in self._receipts]
-            self._receipts.update((message.id, message.receipt) for message in page)
-            left -= len(unseen)
+            unseen = [message for message in messages.values() if message.id not in self._seen]
+            self._seen.update(messages)
             yield unseen
 
+    async def _lease(self, limit: int) -> list[Message]:
+        # Leases grow with the scan's age. With fixed ones, a long scan would come to read nothing
+        # but the letters whose leases had run out.
+        age = monotonic() - self._started
+        seconds = min(_SHORTEST_LEASE + round(4 * age), MAX_VISIBILITY)
+        messages = await self._client.lease(POISON, limit, seconds, TIMEOUT)
+        self._receipts.update((message.id, message.receipt) for message in messages)
+        return messages
+
     async def remove(self, message: Message) -> None:
-        await self._stored.delete(POISON, message.id, self._receipts.pop(message.id))
+        await self._client.delete(POISON, message.id, self._receipts.pop(message.id))
 
     async def __aenter__(self) -> "DeadLetterScan":
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         kept = list(self._receipts.items())
-        for first in range(0, len(kept), 64):
-            await all_of([self._put_back(*lease) for lease in kept[first : first + 64]])
+        for first in range(0, len(kept), _MESSAGES_AT_ONCE):
+            leases = kept[first : first + _MESSAGES_AT_ONCE]
+            await all_of([self._put_back(*lease) for lease in leases])
 
     async def _put_back(self, message_id: str, receipt: str) -> None:
         with contextlib.suppress(LeaseLost):
-            await self._stored.update(POISON, message_id, receipt, 0)
+            await self._client.update(POISON, message_id, receipt, 0)

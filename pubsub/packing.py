@@ -4,6 +4,7 @@ import math
 import os
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
 
 from pubsub import wire
@@ -49,7 +50,7 @@ def own_id(queue: Queue[T], item: T) -> str | None:
 def fit(pack: Pack, format: str = "wakeq") -> list[EncodedPack]:
     """Divide a pack until each part fits a message."""
     if format != "wakeq" and not pack.blob:
-        singles = pack.pieces(range(len(pack)), 1)
+        singles = replace(pack, bare=wire.BARE_FORMS[format]).pieces(range(len(pack)), 1)
         return [EncodedPack(one, wire.encode_bare(one.bodies[0], format)) for one in singles]
     text = wire.encode(pack)
     if text and len(text) <= _MAX_TEXT_BYTES:
@@ -118,7 +119,8 @@ class Packer(Generic[T]):
         prefix, first = self._id_prefix, self._count
         ids = ids or [f"{prefix}-{n}" for n in range(first, first + len(bodies))]
         headers = [self._headers] * len(ids) if self._headers else None
-        packs = fit(Pack(ids, self._clock(), bodies, headers, self._delay), self._queue.format)
+        pack = Pack(ids, self._clock(), bodies, headers, self._delay, typed=self._queue.is_typed)
+        packs = fit(pack, self._queue.format)
         self._count += len(bodies)
         if all(encoded.text for encoded in packs):
             ratio = size / sum(len(encoded.text or "") for encoded in packs)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, get_args, overload
 
-from pubsub.codec import Codec, codec_for
+from pubsub.codec import Codec, RawJson, codec_for
 from pubsub.stores.rules import QUEUE_NAME
 from triggers.events import MAX_SHARDS
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
 T = TypeVar("T")
-Format = Literal["wakeq", "json", "base64"]
+Format = Literal["wakeq", "json", "base64", "text", "bytes"]
 
 _SHARD_SUFFIX = re.compile(r"-shard-[0-9]+\Z")
 _LONGEST_NAME = 63
@@ -24,8 +24,11 @@ class Queue(Generic[T]):
     """A name and an item type. Declaring one does no I/O; publishers and listeners share it.
 
     `id` gives each item an id of your own, such as an order number, so that a handler can recognise
-    a repeat. `format` may be "json" or "base64", for consumers that are not wakeq: each message is
-    then one bare item.
+    a repeat. `codec` carries a type that pydantic does not know.
+
+    `format` is for producers and consumers that are not wakeq. Each message is then one bare item:
+    its JSON ("json"), that in base64 ("base64"), a `str` as it is ("text"), or `bytes` in base64
+    ("bytes").
     """
 
     @overload
@@ -37,6 +40,7 @@ class Queue(Generic[T]):
         shards: int = 1,
         id: Callable[[T], object] | None = None,
         format: Format = "wakeq",
+        codec: Codec[T] | None = None,
     ) -> None: ...
 
     @overload
@@ -48,6 +52,18 @@ class Queue(Generic[T]):
         shards: int = 1,
         id: Callable[[T], object] | None = None,
         format: Format = "wakeq",
+        codec: Codec[T] | None = None,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        name: str,
+        *,
+        shards: int = 1,
+        id: Callable[[T], object] | None = None,
+        format: Format = "wakeq",
+        codec: Codec[T],
     ) -> None: ...
 
     @overload
@@ -68,6 +84,7 @@ class Queue(Generic[T]):
         shards: int = 1,
         id: Callable[[T], object] | None = None,
         format: Format = "wakeq",
+        codec: Codec[T] | None = None,
     ) -> None:
         if not (isinstance(name, str) and name.isascii() and QUEUE_NAME.fullmatch(name.lower())):
             raise ValueError(
@@ -85,33 +102,54 @@ class Queue(Generic[T]):
             raise ValueError(f"format must be one of {get_args(Format)}, not {format!r}")
         if id is not None and not callable(id):
             raise TypeError(f"id must be a function from an item to its key, not {id!r}")
+        if codec is not None and not isinstance(codec, Codec):
+            raise TypeError(f"codec must be a Codec(encode, decode), not {type(codec).__name__}")
+        carried = {"text": str, "bytes": bytes}.get(format)
+        if carried and not codec and item_type not in (carried, Any, RawJson):
+            raise TypeError(
+                f"format={format!r} carries {carried.__name__} items, not {item_type!r}. "
+                f"Declare the type {carried.__name__}, or pass a codec= that converts them"
+            )
         self.name = name.lower()
         self.item_type = item_type
         self.shards = shards
         self.id = id
         self.format = format
+        self.is_typed = codec is not None or item_type not in (Any, object, RawJson)
+        """Whether publishing checks an item against a real item type."""
+        self._own_codec = codec
 
     def __repr__(self) -> str:
         return f"Queue({self.name!r})"
 
     @cached_property
     def codec(self) -> Codec[T]:
-        return codec_for(self.item_type, plain_json=self.format != "wakeq")
+        """Turns an item into the body that is stored, and back."""
+        return codec_for(self.item_type, self.format, self._own_codec)
 
     @property
     def poison_name(self) -> str:
-        return self._derived_name("poison")
+        return _derived_name(self.name, "poison")
 
     def shard_name(self, shard: int) -> str:
         """Shard 0 has the queue's own name, so a change in the shard count moves nothing."""
-        return self._derived_name(f"shard-{shard}") if shard else self.name
+        return _derived_name(self.name, f"shard-{shard}") if shard else self.name
 
-    def _derived_name(self, suffix: str) -> str:
-        name = f"{self.name}-{suffix}"
-        if len(name) <= _LONGEST_NAME:
-            return name
-        digest = hashlib.sha256(self.name.encode()).hexdigest()[:8]
-        return f"{self.name[:44].rstrip('-')}-{digest}-{suffix}"
+    def may_use_blob(self, blob: str) -> bool:
+        """Whether a message of this queue may have that blob read and deleted.
+
+        A blob goes with its item to the dead letters and back, so the two queues share their blobs.
+        """
+        owner = blob.partition("/")[0]
+        return owner in (self.name, self.poison_name) or self.name == _derived_name(owner, "poison")
+
+
+def _derived_name(queue: str, suffix: str) -> str:
+    name = f"{queue}-{suffix}"
+    if len(name) <= _LONGEST_NAME:
+        return name
+    digest = hashlib.sha256(queue.encode()).hexdigest()[:8]
+    return f"{queue[:44].rstrip('-')}-{digest}-{suffix}"
 
 
 def require_queue(queue: object) -> None:

@@ -1,19 +1,22 @@
-"""The text of a message: a pack of items, or bare JSON. See docs/wire-format.md."""
+"""The text of a message: a pack of items, or one bare item. See docs/wire-format.md."""
 
 import base64
 import codecs
 import functools
+import math
 import re
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Required
+from decimal import Decimal
+from typing import Annotated, Any, Literal, Required
 
 import orjson
 from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
 from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
+from pubsub.codec import CODEC_TAG
 from pubsub.errors import InvalidItem, NewerFormat, Unreadable
 from pubsub.headers import (
     MAX_TRACE_LENGTH,
@@ -23,12 +26,13 @@ from pubsub.headers import (
     ReadOnlyHeaders,
     check_headers,
 )
+from pubsub.queue import Queue
 from pubsub.stores.base import MAX_MESSAGE_BYTES, Message
 from pubsub.stores.rules import BLOB_NAME
 from triggers._runtime.text import describe
 
 VERSION = 2
-"""The latest format. Only a message whose items have headers needs it; the rest are format 1."""
+"""The latest format. Only items with headers or a user's codec need it; the rest are format 1."""
 MAX_PACK_ITEMS = 1000
 MAX_UNPACKED_BYTES = 1024 * 1024
 MAX_ID_LENGTH = 256
@@ -42,12 +46,35 @@ _PREFIX = re.compile(r"wakeq:([0-9]{1,9}):")
 _MAX_PLAIN_BYTES = 4096
 # XML forbids most of these, and a parser may rewrite a CR or trim the text's end.
 _UNSAFE_IN_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]")
+_DIGITS_AND_E = re.compile(rb"[0-9]+[eE][0-9]+")
+_NAME_A_FORMAT = (
+    'Declare the queue with format="text" to get the text as it is, or with format="bytes" to get '
+    "the bytes behind its base64"
+)
+
+BareForm = Literal["text", "base64"]
+"""How a bare message holds its item's body: as it is, or in base64."""
+BARE_FORMS: dict[str, BareForm] = {
+    "json": "text",
+    "text": "text",
+    "base64": "base64",
+    "bytes": "base64",
+}
+"""The form that each of a queue's bare formats writes."""
 
 # Every field is bounded, so that any one item that was read fits a message when it is rewritten.
 _Id = Annotated[str, Field(min_length=1, max_length=MAX_ID_LENGTH)]
 _Count = Annotated[int, Field(ge=0), AfterValidator(lambda count: min(count, 2**31))]
 _Headers = Annotated[dict[str, str], AfterValidator(check_headers)]
-_Time = Annotated[float, Field(ge=0, lt=2**35)]
+
+
+def _in_seconds(time: float) -> float:
+    if time >= 2**35:
+        raise ValueError("it looks like milliseconds, and must be seconds since the epoch")
+    return time
+
+
+_Time = Annotated[float, Field(ge=0), AfterValidator(_in_seconds)]
 
 
 @dataclass(slots=True)
@@ -81,6 +108,14 @@ class Pack:
     """Its item was started as the only suspect, so a crash is blamed on it."""
     suspects: int = 0
     """How many suspects could run at once when it was started as one; 0 if it was not."""
+    blames: int = 0
+    """The crashes that were blamed on it as the only suspect."""
+    typed: bool = False
+    """A publisher validated the items against a real item type."""
+    coded: bool = False
+    """Its blob holds what a user's codec wrote. A body that is at hand shows that by its tag."""
+    bare: BareForm | None = None
+    """The form of the bare message that its item came in, which a redrive restores."""
     blob: str | None = None
     blob_bytes: int = 0
     death: Death | None = None
@@ -123,6 +158,10 @@ class _FirstLine(TypedDict, total=False):
     reads: _Count
     alone: bool
     suspects: _Count
+    blames: _Count
+    typed: bool
+    coded: bool
+    bare: BareForm | None
     blob: Annotated[str, Field(pattern=f"^{BLOB_NAME.pattern}$")] | None
     blob_bytes: _Count
     death: Death | None
@@ -157,8 +196,12 @@ def encode(pack: Pack) -> str | None:
     fields["enqueued"] = round(pack.enqueued, 6)
     if pack.unknown:
         fields |= {name: orjson.Fragment(json) for name, json in pack.unknown.items()}
-    # A listener that knows only format 1 would drop headers in a retry, so it must not take them.
-    version = 2 if "headers" in fields else 1
+    coded = pack.coded or (pack.bodies and pack.bodies[0].startswith(CODEC_TAG) and not pack.bare)
+    if coded and pack.blob:
+        fields["coded"] = True
+    # A listener that knows only format 1 would drop headers in a retry, and would make a dead
+    # letter of what a codec wrote, so it must take neither.
+    version = 2 if coded or "headers" in fields else 1
     content = b"\n".join([orjson.dumps(fields), *bodies])
     if len(content) > MAX_UNPACKED_BYTES:
         return None
@@ -206,10 +249,12 @@ def encode_if_it_fits(pack: Pack) -> str | None:
 
 
 def encode_bare(body: bytes, format: str) -> str:
-    if format == "base64":
-        text = base64.b64encode(body).decode()
-    else:
-        text = body.decode().replace("\ufffe", r"\ufffe").replace("\uffff", r"\uffff")
+    """Raises `InvalidItem` unless a message can carry this body unchanged."""
+    text = bare_text(body, BARE_FORMS[format])
+    if format == "json":
+        text = text.replace("\ufffe", r"\ufffe").replace("\uffff", r"\uffff")
+    elif format == "text":
+        _check_bare_text(text)
     if (size := len(text.encode())) > MAX_MESSAGE_BYTES:
         raise InvalidItem(
             f"it is {size:,} bytes as {format}, and a message holds {MAX_MESSAGE_BYTES:,}; "
@@ -218,56 +263,122 @@ def encode_bare(body: bytes, format: str) -> str:
     return text
 
 
+def bare_text(body: bytes, form: BareForm) -> str:
+    return (base64.b64encode(body) if form == "base64" else body).decode(errors="replace")
+
+
+def _check_bare_text(text: str) -> None:
+    if unsafe := _UNSAFE_IN_XML.search(text):
+        problem = (
+            f"it has U+{ord(unsafe[0]):04X} at position {unsafe.start()}, which the XML that "
+            "carries a message forbids or rewrites"
+        )
+    elif prefix := _PREFIX.match(text):
+        problem = f"it starts with {prefix[0]!r}, so it would be taken for a wakeq message"
+    else:
+        return
+    raise InvalidItem(f'{problem}; format="text" cannot carry it, and format="bytes" can')
+
+
 def is_bare(message: Message) -> bool:
     return not _PREFIX.match(message.text)
 
 
-def decode(message: Message) -> Pack:
-    """Raises `NewerFormat` or `Unreadable`, and nothing else."""
+def decode(message: Message, queue: Queue[Any] | None = None) -> Pack:
+    """Raises `NewerFormat` or `Unreadable`, and nothing else.
+
+    Without the message's queue, a bare message is read as JSON, and any blob may be named.
+    """
     prefix = _PREFIX.match(message.text)
     if not prefix:
-        return _single(message, _bare_json(_bytes_of(message.text)))
+        body, form = _read_bare(message.text, queue)
+        return Pack([message.id], message.inserted, [body], bare=form)
     version = int(prefix[1])
     if version > VERSION:
         raise NewerFormat(f"format {version} needs a later wakeq; this one reads up to {VERSION}")
     encoding, _, payload = message.text[prefix.end() :].partition(":")
     if version == 0 or encoding not in ("text", "zlib"):
         raise Unreadable(f"the format {message.text[: prefix.end()] + encoding[:20]!r} is unknown")
-    return _unpack(_bytes_of(payload) if encoding == "text" else _inflate(payload), version)
+    pack = _unpack(_bytes_of(payload) if encoding == "text" else _inflate(payload), version)
+    if queue:
+        _check_belongs(pack, queue)
+    return pack
+
+
+def _check_belongs(pack: Pack, queue: Queue[Any]) -> None:
+    if pack.blob and not queue.may_use_blob(pack.blob):
+        raise Unreadable(
+            f"the message names the blob {pack.blob!r}, which belongs to another queue. "
+            f"Upload the item under {queue.name + '/'!r}"
+        )
+    # The handler would get an item's JSON in place of the item.
+    if queue.format in ("text", "bytes") and not (pack.bare or pack.death):
+        raise Unreadable(
+            f'the message is a wakeq pack, and the queue has format="{queue.format}". '
+            "Declare the same format for its publishers and its listeners"
+        )
 
 
 def verbatim(message: Message) -> Pack:
     """A message that cannot be read, whole, as one item."""
-    return _single(message, _bytes_of(message.text))
+    return Pack([message.id], message.inserted, [_bytes_of(message.text)], bare="text")
 
 
 def _bytes_of(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
 
 
-def _single(message: Message, body: bytes) -> Pack:
-    return Pack([message.id], message.inserted, [body])
-
-
-def _bare_json(data: bytes) -> bytes:
-    if body := _if_json(data):
-        return body
+def _read_bare(text: str, queue: Queue[Any] | None) -> tuple[bytes, BareForm]:
+    data, format = _bytes_of(text), queue and queue.format
+    if format == "text":
+        return data, "text"
+    if format != "bytes" and (body := _if_json(data, queue)):
+        return body, "text"
     try:
-        body = _if_json(base64.b64decode(b"".join(data.split()), validate=True))
+        decoded = base64.b64decode(b"".join(data.split()), validate=True)
     except ValueError:
-        body = None
-    if not body:
-        raise Unreadable("the message is neither a wakeq message, JSON, nor base64 of JSON")
-    return body
+        if format == "bytes":
+            raise Unreadable(
+                'the message is not base64, which format="bytes" needs. Declare the queue with '
+                'format="text" to get the text as it is'
+            ) from None
+        decoded = b""
+    if format == "bytes":
+        return decoded, "base64"
+    if body := _if_json(decoded, queue):
+        return body, "base64"
+    raise Unreadable(
+        f"the message is neither a wakeq message, JSON, nor base64 of JSON. {_NAME_A_FORMAT}"
+    )
 
 
-def _if_json(data: bytes) -> bytes | None:
+def _if_json(data: bytes, queue: Queue[Any] | None) -> bytes | None:
+    """Raises `Unreadable` for what is JSON only by chance, such as the hex id 47e9120553."""
     body = data.removeprefix(codecs.BOM_UTF8)
     try:
-        from_json(body)  # The codec uses the same parser, so the two agree on what is JSON.
+        value = from_json(body)  # The codec uses the same parser, so the two agree on what is JSON.
     except ValueError:
         return None
+    if isinstance(value, float) and not _is_intact(value, body.strip(), queue):
+        raise Unreadable(
+            f"the message reads as a number that overflows or changes when parsed. {_NAME_A_FORMAT}"
+        )
+    if queue and queue.item_type in (str, bytes) and isinstance(value, int | float):
+        raise Unreadable(f"the message reads as JSON that is not a string. {_NAME_A_FORMAT}")
     return body
+
+
+def _is_intact(number: float, written: bytes, queue: Queue[Any] | None) -> bool:
+    if not math.isfinite(number):
+        return False
+    if queue and queue.is_typed:  # Its type says whether a rounded number is wanted.
+        return True
+    if _DIGITS_AND_E.fullmatch(written):  # This is a hex id, unless it is how JSON is written.
+        return written == to_json(number).replace(b"+", b"")
+    try:
+        return Decimal(written.decode()) == Decimal(repr(number))
+    except ArithmeticError:  # Even a decimal cannot hold its exponent.
+        return False
 
 
 def _inflate(payload: str) -> bytes:
@@ -300,7 +411,10 @@ def _unpack(content: bytes, version: int) -> Pack:
     try:
         fields = _first_line_reader(version)(first_line)
     except ValidationError as error:
-        raise Unreadable(f"the pack's first line is invalid: {describe(error)}") from None
+        reason = f"the pack's first line is invalid: {describe(error)}"
+        if not rest and "trailing characters" in reason:
+            reason += ". Some SDKs delete line breaks: write the message as wakeq:1:zlib:"
+        raise Unreadable(reason) from None
     if fields.keys() <= _COMMON_FIELDS:
         pack = Pack(**fields)
     else:
@@ -312,7 +426,11 @@ def _unpack(content: bytes, version: int) -> Pack:
     else:
         pack.bodies = [rest] if len(pack) == 1 else rest.split(b"\n")
         count = len(pack.bodies)
-    if count != len(pack) or (pack.headers and len(pack.headers) != count):
+    if (
+        count != len(pack)
+        or (pack.bare and count > 1)
+        or (pack.headers and len(pack.headers) != count)
+    ):
         raise Unreadable(f"the pack has {count} items, and its first line does not match")
     return pack
 

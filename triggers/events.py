@@ -94,10 +94,9 @@ def decode_envelope(body: bytes) -> Envelope:
     """Raises `ValueError` for anything but an envelope."""
     if len(body) > MAX_EVENT_BYTES:
         raise ValueError(f"{len(body):,} bytes is past the limit of {MAX_EVENT_BYTES:,}")
+    if body.startswith(b'"'):  # Node's SDK encodes a body as JSON even if it is JSON text already.
+        return Envelope.model_validate_json(orjson.loads(body))
     return Envelope.model_validate_json(body)
-
-
-decode_envelope = decode_envelope  # The old name, until its last user has moved.
 
 
 def queue_subject(account: str, queue: str) -> str:
