@@ -5,7 +5,7 @@ from typing import Any
 
 from pubsub.queue import Queue, require_queue
 from pubsub.queue_client import OnMissing, QueueClient
-from pubsub.sender import Sender, SendTasks
+from pubsub.sender import Outage, Sender, SendTasks
 from pubsub.settings import Settings
 from triggers._runtime.tasks import Tasks
 from triggers.channel import Channel
@@ -19,7 +19,7 @@ class Connection:
         self.store, self.blobs = settings.storage.connect(create=settings.create)
         self.bus = settings.bus.connect() if settings.bus else None
         self.channel = Channel(self.bus) if self.bus else None
-        self._send_tasks = SendTasks()
+        self._send_tasks, self._outage = SendTasks(), Outage()
         self._opening = Tasks()
         self._senders: dict[tuple[str, int, str, int], Sender] = {}
         self._max_senders = 64
@@ -42,7 +42,9 @@ class Connection:
         if key not in self._senders:
             self._drop_idle_senders()
             client, account = self.queue_client(queue), self.settings.storage.account
-            self._senders[key] = Sender(client, self.channel, self._send_tasks, account, delay)
+            self._senders[key] = Sender(
+                client, self.channel, self._send_tasks, self._outage, account, delay
+            )
         return self._senders[key]
 
     def _drop_idle_senders(self) -> None:

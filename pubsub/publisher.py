@@ -24,7 +24,7 @@ from pubsub.errors import InvalidItem, NotAnnounced, PublishError
 from pubsub.headers import NO_HEADERS, TRACE_HEADERS, Headers, check_headers, with_trace
 from pubsub.packing import EncodedPack, Packer, fit, new_id, own_id
 from pubsub.queue import Queue, require_queue
-from pubsub.sender import TRIGGER_TIMEOUT, Sender
+from pubsub.sender import Sender
 from pubsub.settings import Options
 from pubsub.stores.base import MAX_VISIBILITY
 from pubsub.wire import Pack
@@ -203,15 +203,14 @@ class AsyncPublisher(AsyncClient):
         raise stream.stopped_by(error) from error
 
     async def _wait_until_covered(self, sender: Sender, stored: Stored, items: int) -> None:
-        # With "log", only the first publishes of an outage wait to find out about it.
-        known_outage = self._on_unannounced == "log" and sender.in_outage
         try:
-            await sender.wait_until_covered(stored, 0 if known_outage else TRIGGER_TIMEOUT)
+            await sender.wait_until_covered(stored)
         except NotAnnounced as error:
             error.stored = items
             if self._on_unannounced == "raise":
                 raise
-            if not known_outage:
+            if not sender.outage.logged:
+                sender.outage.logged = True
                 log.warning("%s", error)
 
     def _sender(self, queue: Queue[Any], delay: Duration) -> Sender:

@@ -8,11 +8,13 @@
 """
 
 import asyncio
+import concurrent.futures
 import contextlib
 import itertools
 import math
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -36,10 +38,21 @@ R = TypeVar("R")
 
 TRIGGER_TIMEOUT = 5.0
 """How long a publish, or a close, waits for a trigger to get through."""
+_HANDLER_TRIGGER_TIMEOUT = 1.0
 _MAX_SHARED_PUTS = 4
 _MAX_SHARED_BYTES = 256 * 1024
 _ANNOUNCE_DELAY = 0.05
 _ANNOUNCE_TIMEOUT = 2.0
+
+on_uncovered: ContextVar[Callable[[concurrent.futures.Future[None]], None] | None] = ContextVar(
+    "on_uncovered", default=None
+)
+"""Where this is set, an outage of the bus does not fail a publish.
+
+The function is called on the publisher's event loop, before the publish returns. It gets a future
+that completes once the items are covered, or fails with `NotAnnounced` if the publisher closes or
+the bus refuses for good. A listener sets it for its handlers, and keeps their input until then.
+"""
 
 
 class _QueuedPack(NamedTuple):
@@ -64,6 +77,15 @@ class _Unreported:
         self.since = min(self.since, now)
 
 
+@dataclass(slots=True)
+class Outage:
+    """What all of a connection's senders know about a bus that accepts no triggers."""
+
+    since: float = math.inf
+    """When the first trigger was sent after the last that got through, if one has been."""
+    logged: bool = False
+
+
 class Sender:
     """Sends to one queue, with one delay. No item is held back to wait for others."""
 
@@ -72,10 +94,11 @@ class Sender:
         client: QueueClient,
         channel: Channel | None,
         tasks: "SendTasks",
+        outage: Outage,
         account: str,
         delay: int,
     ) -> None:
-        self._client, self._channel, self._tasks = client, channel, tasks
+        self._client, self._channel, self._tasks, self.outage = client, channel, tasks, outage
         self._queue, self._account, self.delay = client.queue, account, delay
 
         self._queued: deque[_QueuedPack] = deque()
@@ -89,15 +112,13 @@ class Sender:
         self._sending_triggers = False
         self._trigger_ended = Signal()
         self._trigger_error: WakeqError | None = None
-        self.in_outage = False
-        """Someone has given up waiting, and no trigger has got through since."""
 
     async def send(self, pack: Pack) -> None:
         """Store a pack's items and wait, through any outage of the bus, until they are covered.
 
         A queue with a bare format gets the items without their headers.
         """
-        await self.wait_until_covered(await self.store(pack), math.inf)
+        await self._wait_for_trigger(await self.store(pack), math.inf)
 
     # Storing
 
@@ -165,13 +186,24 @@ class Sender:
 
     # Triggering
 
-    async def wait_until_covered(self, stored: Stored, timeout: float = TRIGGER_TIMEOUT) -> None:
+    async def wait_until_covered(self, stored: Stored) -> None:
         """Raises `NotAnnounced` if the time runs out. The trigger is still tried after that."""
-        deadline = monotonic() + timeout
+        report = on_uncovered.get()
+        try:
+            await self._wait_for_trigger(
+                stored, _HANDLER_TRIGGER_TIMEOUT if report else TRIGGER_TIMEOUT
+            )
+        except NotAnnounced:
+            if not report or self.refused or self._tasks.closed:
+                raise
+            report(self._when_covered(stored))
+
+    async def _wait_for_trigger(self, stored: Stored, timeout: float) -> None:
+        """The time counts from the start of an outage, so only its first publishes wait."""
+        began = monotonic()
         while self._channel and not self._cover.covers(stored):
-            left = deadline - monotonic()
+            left = min(began, self.outage.since) + timeout - monotonic()
             if left <= 0 or self.refused:
-                self.in_outage = True
                 raise NotAnnounced(
                     f"No trigger for queue {self._queue.name!r} got through, so its listeners "
                     f"could not be told: {self._trigger_error or 'the bus did not answer'}. "
@@ -179,6 +211,23 @@ class Sender:
                     "trying until you close it."
                 ) from self._trigger_error
             await self._trigger_ended.wait(left if left < math.inf else None)
+
+    def _when_covered(self, stored: Stored) -> concurrent.futures.Future[None]:
+        covered: concurrent.futures.Future[None] = concurrent.futures.Future()
+        covered.set_running_or_notify_cancel()  # Its receiver cannot cancel it from now on.
+        self._tasks.waiting_for_cover.add(covered)
+
+        async def wait() -> None:
+            try:
+                await self._wait_for_trigger(stored, math.inf)
+            except NotAnnounced as error:
+                covered.set_exception(error)
+            else:
+                covered.set_result(None)
+            self._tasks.waiting_for_cover.remove(covered)
+
+        self._tasks.triggers.spawn(wait())
+        return covered
 
     def force_trigger(self, cover: float, items: int = 0) -> Stored:
         """Send a trigger for every shard, even if an earlier one's cover still lasts."""
@@ -229,6 +278,7 @@ class Sender:
             while self._cover.needs_trigger:
                 plan = self._cover.plan_trigger(_now(), throttled=throttled)
                 trigger = self._trigger(self._unreported, plan.cover)
+                self.outage.since = min(self.outage.since, plan.at.monotonic)
                 try:
                     await channel.send(trigger)
                 except WakeqError as error:
@@ -240,7 +290,8 @@ class Sender:
                     self._trigger_ended.notify()
                     await asyncio.sleep(RESEND.delay(failures))
                 else:
-                    failures, self._trigger_error, self.in_outage = 0, None, False
+                    failures, self._trigger_error = 0, None
+                    self.outage.since, self.outage.logged = math.inf, False
                     self._unreported.items -= trigger.payload_size
                     self._unreported.messages -= trigger.messages
                     self._cover.accepted(plan)
@@ -282,6 +333,7 @@ class SendTasks:
     def __init__(self) -> None:
         self.puts, self.triggers, self.announcements = Tasks(), Tasks(), Tasks()
         self._results: dict[asyncio.Future[Any], None] = {}
+        self.waiting_for_cover: set[concurrent.futures.Future[None]] = set()
         self.closed = False
 
     def new_result(self) -> asyncio.Future[Any]:
@@ -313,6 +365,10 @@ class SendTasks:
         if self.triggers:
             log.error("Closing with stored items that no trigger announced; run `wakeq notify`")
         await self.triggers.cancel()
+        while self.waiting_for_cover:
+            self.waiting_for_cover.pop().set_exception(
+                NotAnnounced("The publisher was closed before a trigger for its items got through")
+            )
         await self.announcements.join(max(0, announcements_end - monotonic()))
         await self.announcements.cancel()
 
