@@ -66,7 +66,7 @@ def test_a_killed_listener_s_subscription_and_triggers_go_away(own_standin, list
         for _ in range(6):  # Arrivals keep it from deleting itself.
             own_standin.skip_time(100)
             publisher.notify(queue)
-    assert own_standin.stats().subscriptions[dead] <= 2
+    assert own_standin.stats().subscriptions[dead] == 6  # Unread, they do not expire.
     listen().wait_asleep()
     wait_until(lambda: dead not in own_standin.stats().subscriptions)
     assert len(own_standin.stats().subscriptions) == 1

@@ -161,14 +161,37 @@ async def test_create_false_names_the_missing_entity(rig):
         await rig.subscribe(bus).task
 
 
-async def test_a_killed_listener_s_triggers_expire_and_its_subscription_deletes_itself(rig):
+async def test_a_killed_listener_s_subscription_deletes_itself_with_its_triggers(rig):
     leave_a_dead_subscription(rig)
     await rig.bus().send("a", b"")
     assert list(rig.stats().subscriptions.values()) == [1]
-    rig.standin.skip_time(TRIGGER_LIFE + 1)
-    assert list(rig.stats().subscriptions.values()) == [0]
-    rig.standin.skip_time(300)
+    rig.standin.skip_time(301)
     assert rig.stats().subscriptions == {}
+
+
+async def test_old_triggers_wait_in_an_unread_subscription_and_are_never_delivered(rig):
+    await rig.address(subscription="mine").provision(["a"])
+    bus = rig.bus(subscription="mine")
+    await bus.send("a", b"old")
+    rig.standin.skip_time(TRIGGER_LIFE + 1)
+    assert rig.stats().subscriptions == {"mine": 1}
+    receiver = await rig.listen(bus)
+    await bus.send("a", b"new")
+    assert await receiver.next() == b"new"
+
+
+async def test_only_subscriptions_whose_messages_nobody_reads_are_reported_as_unread(rig):
+    address, bus = rig.address(), rig.bus()
+    assert await address.unread_subscriptions() == []  # There is no topic yet.
+    await rig.address(subscription="forgotten").provision(["a"])
+    await rig.address(subscription="empty").provision(["b"])
+    await bus.send("a", b"")
+    await bus.send("a", b"")
+    assert await address.unread_subscriptions() == []  # Its listener may be starting.
+    rig.standin.skip_time(301)
+    assert await address.unread_subscriptions() == [("forgotten", 2)]
+    await rig.listen(rig.bus(subscription="forgotten"))
+    assert await address.unread_subscriptions() == []
 
 
 async def test_only_a_dead_subscription_that_triggers_keep_alive_is_cleared_out(rig):

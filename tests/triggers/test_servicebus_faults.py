@@ -170,6 +170,12 @@ async def test_a_permanent_fault_names_its_fix_and_not_the_key(rig, fault, creat
         assert KEY[:20] not in "".join(traceback.format_exception(raised.value))
 
 
+async def test_looking_for_unread_subscriptions_needs_the_right_to_manage(rig):
+    rig.standin.deny_management()
+    with pytest.raises(ConfigurationError, match="Manage right"):
+        await rig.address().unread_subscriptions()
+
+
 async def test_a_token_without_a_role_names_the_role(rig):
     options = {"credential": StubCredential("a stranger's"), "subscription": "mine"}
     with pytest.raises(ConfigurationError, match="Data Owner"):

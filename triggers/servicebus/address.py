@@ -19,3 +19,12 @@ class ServiceBusAddress(TopicSettings):
         from triggers.servicebus.bus import provision
 
         await provision(self, subjects)
+
+    async def unread_subscriptions(self) -> list[tuple[str, int]]:
+        """The name and message count of each subscription whose messages nobody is reading.
+
+        That is, nobody has for five minutes. Asking needs the right to manage the topic.
+        """
+        from triggers.servicebus.bus import unread_subscriptions
+
+        return await unread_subscriptions(self)

@@ -3,10 +3,9 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from datetime import timedelta
-from itertools import count
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from azure.servicebus import ServiceBusMessage
 
@@ -21,9 +20,11 @@ from triggers.servicebus.management import ManagementClient
 from triggers.servicebus.sdk import ReceiveLink, SendLink, with_timeout
 from triggers.servicebus.settings import TopicSettings
 
+T = TypeVar("T")
+
 log = get_logger("wakeq.bus")
 
-_PROVISION_ATTEMPTS = 4
+_MANAGEMENT_ATTEMPTS = 4
 # A deleted subscription is refused like a wrong key, so it is created again this many times.
 _MAX_REFUSALS = 2
 # A link that lasted this many seconds resets the reconnection backoff.
@@ -254,17 +255,29 @@ class _Subscriber:
 
 
 async def provision(settings: TopicSettings, subjects: Collection[str] | None) -> None:
-    for attempt in count(1):
+    async def create(management: ManagementClient) -> None:
+        await management.ensure_topic()
+        if settings.subscription:
+            await management.ensure_subscription(settings.subscription, subjects, exactly=True)
+
+    await _manage_with_retries(settings, create)
+
+
+async def unread_subscriptions(settings: TopicSettings) -> list[tuple[str, int]]:
+    return await _manage_with_retries(settings, ManagementClient.unread_subscriptions)
+
+
+async def _manage_with_retries(
+    settings: TopicSettings, action: Callable[[ManagementClient], Awaitable[T]]
+) -> T:
+    attempt = 1
+    while True:
         try:
             async with ManagementClient(settings) as management:
-                await management.ensure_topic()
-                if settings.subscription:
-                    await management.ensure_subscription(
-                        settings.subscription, subjects, exactly=True
-                    )
-                return
+                return await action(management)
         except Exception as error:
             failure = translate(error, settings, has_worked=False)
-        if attempt == _PROVISION_ATTEMPTS or not isinstance(failure, Unavailable):
+        if attempt == _MANAGEMENT_ATTEMPTS or not isinstance(failure, Unavailable):
             raise failure
         await asyncio.sleep(settings.timing.reconnect.delay(attempt))
+        attempt += 1

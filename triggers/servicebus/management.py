@@ -4,7 +4,8 @@ import contextlib
 import hashlib
 import logging
 from collections.abc import Collection, Iterator
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
 from typing import Any, Self
 
 from aiohttp import ClientSession, TCPConnector
@@ -24,6 +25,25 @@ log = get_logger("wakeq.bus")
 ABANDONED_AFTER = timedelta(minutes=5)  # The least that Azure allows.
 _MATCH_ALL = "$Default"
 _NOT_FOUND, _CONFLICT = 404, 409
+_NO_SPANS: dict[str, Any] = {"tracing_options": {"enabled": False}}
+
+
+class _Transport(AioHttpTransport):
+    """Notes the service's time, so that this machine's clock does not matter."""
+
+    def __init__(self, settings: TopicSettings) -> None:
+        session = ClientSession(
+            connector=TCPConnector(ssl=tls_context()), trust_env=True, auto_decompress=False
+        )
+        timeout = settings.timing.request
+        super().__init__(session=session, connection_timeout=timeout, read_timeout=timeout)
+        self.service_time = datetime.now(UTC)
+
+    async def send(self, request: Any, **options: Any) -> Any:
+        response = await super().send(request, **options)
+        if date := response.headers.get("Date"):
+            self.service_time = parsedate_to_datetime(date)
+        return response
 
 
 class ManagementClient:
@@ -31,15 +51,10 @@ class ManagementClient:
 
     def __init__(self, settings: TopicSettings) -> None:
         reduce_sdk_logging()
-        self._topic, timeout = settings.topic, settings.timing.request
-        session = ClientSession(
-            connector=TCPConnector(ssl=tls_context()), trust_env=True, auto_decompress=False
-        )
+        self._topic, self._transport = settings.topic, _Transport(settings)
         options: dict[str, Any] = {
             "retry_total": 0,
-            "transport": AioHttpTransport(
-                session=session, connection_timeout=timeout, read_timeout=timeout
-            ),
+            "transport": self._transport,
             "logger": logging.getLogger("azure.servicebus.management"),
         }
         client = ServiceBusAdministrationClient
@@ -97,22 +112,34 @@ class ManagementClient:
         with _ignoring(_NOT_FOUND):
             await self._client.delete_subscription(self._topic, name)
 
+    async def unread_subscriptions(self) -> list[tuple[str, int]]:
+        """Those that hold messages and have not been read lately, each with its count."""
+        listing: Any = self._client.list_subscriptions_runtime_properties(self._topic, **_NO_SPANS)
+        subscriptions = []
+        with _ignoring(_NOT_FOUND):
+            subscriptions = [found async for found in listing if found.total_message_count]
+        return [
+            (found.name, found.total_message_count)
+            for found in subscriptions
+            if self._transport.service_time - _last_used(found) > ABANDONED_AFTER
+        ]
+
     async def delete_abandoned_subscriptions(self) -> None:
         """Delete temporary subscriptions that hold triggers and that nobody reads.
 
         Azure may count each arriving trigger as activity, and so never delete them itself. If an
         owner is alive after all, it creates its subscription again and checks its queues.
         """
-        listing: Any = self._client.list_subscriptions_runtime_properties(self._topic)
-        subscriptions = [found async for found in listing if found.accessed_at_utc]
-        # The latest access stands for "now", so that this machine's clock does not matter.
-        now = max((found.accessed_at_utc for found in subscriptions), default=0)
-        for subscription in subscriptions:
-            unread = now - subscription.accessed_at_utc > ABANDONED_AFTER
-            temporary = TEMPORARY_NAME.fullmatch(subscription.name)
-            if temporary and unread and subscription.total_message_count:
-                log.info("Removing the subscription %s, whose process is gone", subscription.name)
-                await self.delete_subscription(subscription.name)
+        for name, _ in await self.unread_subscriptions():
+            if TEMPORARY_NAME.fullmatch(name):
+                log.info("Removing the subscription %s, whose process is gone", name)
+                await self.delete_subscription(name)
+
+
+def _last_used(subscription: Any) -> datetime:
+    """A subscription that was never read has no time of access, or one in the year 1."""
+    times: list[datetime] = [subscription.accessed_at_utc, subscription.created_at_utc]
+    return max(time.replace(tzinfo=time.tzinfo or UTC) for time in times if time)
 
 
 def _filters(subjects: Collection[str] | None) -> dict[str, Any]:

@@ -116,7 +116,7 @@ class StandIn:
         self._ask("delete_topic", name)
 
     def skip_time(self, seconds):
-        """Age messages, and subscriptions that have no receiver."""
+        """Age messages and subscriptions. One with no receiver counts as unread after 300 s."""
         self._ask("skip_time", seconds)
 
     def deny_management(self, on=True):

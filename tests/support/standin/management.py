@@ -2,6 +2,7 @@
 
 import datetime
 import math
+from email.utils import formatdate
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
@@ -37,7 +38,10 @@ class Management:
         except Refusal as refusal:
             status, detail = refusal.args
             text = f"<Error><Code>{status}</Code><Detail>{detail}</Detail></Error>"
-        return web.Response(status=status, text=text, content_type="application/xml")
+        headers = {"Date": formatdate(self.namespace.now(), usegmt=True)}
+        return web.Response(
+            status=status, text=text, content_type="application/xml", headers=headers
+        )
 
     def _admit(self, request):
         if not self.namespace.admits(request.headers.get("Authorization", "")):
@@ -92,7 +96,7 @@ class Management:
             durations.append(parse_duration(text).total_seconds() if text else math.inf)
         if durations[1] < 300:
             raise Refusal(400, "SubCode=40000. AutoDeleteOnIdle must be at least 5 minutes.")
-        return Subscription(description, *durations, accessed=self.namespace.now())
+        return Subscription(description, *durations, created=self.namespace.now())
 
 
 def _find(entities, name):
@@ -102,11 +106,15 @@ def _find(entities, name):
 
 
 def _describe_subscription(subscription):
-    accessed = datetime.datetime.fromtimestamp(subscription.accessed, datetime.UTC).isoformat()
+    accessed = _time(subscription.accessed) if subscription.accessed else "0001-01-01T00:00:00"
     return "Subscription", (
         f"{subscription.description}<MessageCount>{len(subscription.messages)}</MessageCount>"
-        f"<AccessedAt>{accessed}</AccessedAt>"
+        f"<CreatedAt>{_time(subscription.created)}</CreatedAt><AccessedAt>{accessed}</AccessedAt>"
     )
+
+
+def _time(seconds):
+    return datetime.datetime.fromtimestamp(seconds, datetime.UTC).isoformat()
 
 
 def _describe_rule(subject):

@@ -13,7 +13,8 @@ class Subscription:
     description: str
     life: float
     auto_delete: float
-    accessed: float
+    created: float
+    accessed: float = 0
     last_arrival: float = 0
     rules: dict = field(default_factory=lambda: {"$Default": None})  # A subject; None takes all.
     messages: deque = field(default_factory=deque)  # Of (expiry, encoded message).
@@ -65,13 +66,18 @@ class Namespace:
         return takers
 
     def expire(self, attached):
-        """Azure may count an arrival as activity, which is the harder case, so this does."""
+        """Takes the harder case wherever Azure may choose.
+
+        An arrival counts as activity, and messages expire only while somebody is receiving.
+        """
         now = self.now()
         for topic, subscriptions in self.topics.items():
             for name, subscription in list(subscriptions.items()):
-                subscription.drop_expired(now)
                 if (topic, name) in attached:
+                    subscription.drop_expired(now)
                     subscription.accessed = now
-                idle = now - max(subscription.accessed, subscription.last_arrival)
+                idle = now - max(
+                    subscription.created, subscription.accessed, subscription.last_arrival
+                )
                 if idle > subscription.auto_delete:
                     del subscriptions[name]
