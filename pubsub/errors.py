@@ -1,6 +1,6 @@
 """What can go wrong with storing and publishing."""
 
-from triggers.errors import ConfigurationError, WakeqError
+from triggers.errors import ConfigurationError, Unavailable, WakeqError
 
 
 class QueueNotFound(ConfigurationError):
@@ -13,6 +13,10 @@ class BlobNotFound(WakeqError):
 
 class StorageFull(WakeqError):
     """The embedded store's disk is full. What was stored before is intact."""
+
+
+class StillClearing(Unavailable):
+    """A large queue has been cleared only in part. Clearing it again goes on from there."""
 
 
 class LeaseLost(WakeqError):

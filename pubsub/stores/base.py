@@ -1,5 +1,6 @@
 """The interfaces that every kind of storage implements. All of them keep Azure's rules."""
 
+import math
 from collections.abc import AsyncIterator
 from typing import NamedTuple, Protocol
 
@@ -19,6 +20,11 @@ class Message(NamedTuple):
     """How often it has been leased, this lease included. An update does not reset it."""
     inserted: float
     """Seconds since the epoch."""
+    expires_in: float = math.inf
+    """Seconds from this read until the store deletes it, by the store's clock and rounded down.
+
+    Only another producer's message expires, and an update does not put that off.
+    """
 
 
 class QueueStore(Protocol):
@@ -39,10 +45,13 @@ class QueueStore(Protocol):
         """Delete the queue and its messages."""
 
     async def clear(self, queue: str) -> None:
-        """Delete every message, visible or not."""
+        """Delete every message, visible or not. Raises `StillClearing` if some are left."""
 
     async def put(self, queue: str, text: str, delay: int = 0) -> str:
         """Durably store a message that never expires, hidden for `delay` seconds; return its id."""
+
+    async def put_leased(self, queue: str, text: str, seconds: int) -> Message:
+        """Like `put`, but the caller holds the message for `seconds`. This counts as no read."""
 
     async def lease(self, queue: str, limit: int, seconds: int) -> list[Message]:
         """Take up to `limit` visible messages, and hide them for `seconds`."""

@@ -49,6 +49,11 @@ def check_put(text: str, delay: int) -> None:
     _check_range("delay", delay, 0, MAX_VISIBILITY)
 
 
+def check_put_leased(text: str, seconds: int) -> None:
+    check_text(text)
+    _check_range("seconds", seconds, 1, MAX_VISIBILITY)
+
+
 def check_lease(limit: int, seconds: int) -> None:
     check_limit(limit)
     _check_range("seconds", seconds, 1, MAX_VISIBILITY)

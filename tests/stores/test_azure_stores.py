@@ -5,13 +5,14 @@ import dataclasses
 import logging
 import subprocess
 import sys
+import time
 import traceback
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from azure.storage.queue import QueueClient, generate_account_sas
 
-from pubsub.errors import BlobNotFound
+from pubsub.errors import BlobNotFound, StillClearing
 from pubsub.stores.azure import AzureStorage
 from pubsub.stores.azure.account import EMULATOR_ACCOUNT, EMULATOR_KEY
 from tests.support.proxy import Proxy
@@ -82,6 +83,28 @@ async def test_messages_never_expire(store, azurite, queue_name):
     await store.put(queue_name, "text")
     with QueueClient.from_connection_string(azurite.connection_string, queue_name) as client:
         assert client.peek_messages()[0].expires_on.year == 9999
+
+
+async def test_an_expiry_is_measured_by_the_services_clock(store, azurite, queue_name, monkeypatch):
+    with QueueClient.from_connection_string(azurite.connection_string, queue_name) as client:
+        client.send_message("text", time_to_live=100)
+    true_time = time.time
+    monkeypatch.setattr(time, "time", lambda: true_time() + 300)
+    peeked, leased = await store.peek(queue_name, 1) + await store.lease(queue_name, 1, 5)
+    assert 70 < leased.expires_in <= peeked.expires_in < 100
+
+
+async def test_a_clear_that_ran_out_of_time_says_that_there_is_more(store, proxy, queue_name):
+    await store.put(queue_name, "text")
+    proxy.clear_slowly(1)
+    with pytest.raises(StillClearing, match=queue_name):
+        await store.clear(queue_name)
+    await store.clear(queue_name)
+    assert await store.count(queue_name) == 0
+    proxy.refuse(500, "OperationTimedOut")
+    with pytest.raises(Unavailable) as caught:
+        await store.drop(queue_name)
+    assert type(caught.value) is Unavailable
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 
 import pytest
@@ -42,6 +43,25 @@ async def test_a_message_is_put_leased_and_deleted(store, queue):
     assert await store.lease(queue, 32, 60) == []
 
 
+async def test_a_message_that_wakeq_put_never_expires(store, queue):
+    await store.put(queue, "text")
+    seen = await store.peek(queue, 1) + await store.lease(queue, 1, 60)
+    assert [message.expires_in for message in seen] == [math.inf] * 2
+
+
+async def test_a_message_that_is_put_leased_is_held_by_its_receipt(store, queue):
+    message = await store.put_leased(queue, "a<b\r", 60)
+    assert (message.text, message.reads, message.expires_in) == ("a<b\r", 0, math.inf)
+    assert message.inserted == pytest.approx(time.time(), abs=60)
+    assert await store.lease(queue, 32, 60) == []
+    await store.update(queue, message.id, message.receipt, 0)
+    (again,) = await store.lease(queue, 32, 60)
+    assert (again.id, again.text, again.reads) == (message.id, message.text, 1)
+    other = await store.put_leased(queue, "other", 60)
+    await store.delete(queue, other.id, other.receipt)
+    assert await store.count(queue) == 1
+
+
 async def test_texts_come_back_unchanged(store, queue):
     texts = [
         "",
@@ -75,13 +95,15 @@ async def test_hidden_messages_are_counted_but_not_seen(store, queue):
 async def test_delays_and_leases_run_out(store, queue):
     first = await leased(store, queue, "leased", seconds=1)
     await store.put(queue, "delayed", 1)
+    await store.put_leased(queue, "held", 1)
 
-    async def both_visible():
-        return len(await store.peek(queue, 32)) == 2
+    async def all_visible():
+        return len(await store.peek(queue, 32)) == 3
 
-    await until(both_visible)
+    await until(all_visible)
     again = await store.lease(queue, 32, 60)
-    assert {message.text: message.reads for message in again} == {"leased": 2, "delayed": 1}
+    reads = {message.text: message.reads for message in again}
+    assert reads == {"leased": 2, "delayed": 1, "held": 1}
     with pytest.raises(LeaseLost):
         await store.delete(queue, first.id, first.receipt)
 
@@ -149,6 +171,7 @@ async def test_every_call_on_a_dropped_queue_says_that_it_is_missing(store, queu
     await store.drop(queue)
     for call, *arguments in [
         (store.put, "text"),
+        (store.put_leased, "text", 60),
         (store.lease, 1, 60),
         (store.peek, 1),
         (store.update, message.id, message.receipt, 60),
@@ -189,6 +212,7 @@ async def test_times_and_limits_out_of_bounds_are_refused(store, queue):
     for call, *arguments in [
         *[(store.put, "text", delay) for delay in (-1, 0.5, MAX_VISIBILITY + 1)],
         *[(store.lease, 1, seconds) for seconds in (0, 1.5, MAX_VISIBILITY + 1)],
+        *[(store.put_leased, "text", seconds) for seconds in (0, 1.5, MAX_VISIBILITY + 1)],
         *[(store.lease, limit, 60) for limit in (0, 33)],
         *[(store.peek, limit) for limit in (0, 33)],
         *[(store.update, "1", "r", seconds) for seconds in (-1, 0.5, MAX_VISIBILITY + 1)],

@@ -63,9 +63,13 @@ class Proxy:
         """Fail the next `times` requests, or the next of one operation."""
         self._ask("fail", _known(kind), times, operation)
 
-    def refuse(self, status, code, times=1, detail=""):
-        """Answer the next requests with any of Azure's errors."""
-        self._ask("fail", [status, code, detail], times, None)
+    def refuse(self, status, code, times=1, detail="", operation=None):
+        """Answer the next requests, or the next of one operation, with any of Azure's errors."""
+        self._ask("fail", [status, code, detail], times, operation)
+
+    def clear_slowly(self, times):
+        """Answer the next clears as Azure does while a large queue is not yet empty."""
+        self.refuse(500, "OperationTimedOut", times, operation="clear")
 
     def fail_randomly(self, rate, seed=0, kinds=FAULTS):
         """Fail this share of all requests from now on."""

@@ -1,8 +1,9 @@
 """Turns Azure Storage's error responses into wakeq's errors."""
 
 from typing import Any
+from urllib.parse import urlsplit
 
-from pubsub.errors import BlobNotFound, LeaseLost, QueueNotFound
+from pubsub.errors import BlobNotFound, LeaseLost, QueueNotFound, StillClearing
 from pubsub.stores.azure.account import Account
 from triggers._runtime.text import printable
 from triggers.errors import ConfigurationError, Throttled, Unavailable, WakeqError
@@ -37,6 +38,8 @@ def error_for(response: Any, storage: Account, service: str, name: str) -> Excep
         return AlreadyExists(f"{subject} exists")
     if code in ("MessageNotFound", "PopReceiptMismatch"):
         return LeaseLost(f"A message of queue {name!r} is gone, or leased by someone else")
+    if code == "OperationTimedOut" and _is_clear(response.request):
+        return StillClearing(f"{subject} is large, and has been cleared only in part so far")
     if status in (429, 503):
         return Throttled(f"{subject} is busy ({answer})")
     if status >= 500 or status == 408 or code.endswith("BeingDeleted"):
@@ -46,6 +49,12 @@ def error_for(response: Any, storage: Account, service: str, name: str) -> Excep
     return ConfigurationError(
         f"{subject} refused a request ({answer}). {_advice(status, code, storage, service)}"
     )
+
+
+def _is_clear(request: Any) -> bool:
+    # A queue may itself be named "messages", but then no queue's name comes before that.
+    path = urlsplit(request.url).path
+    return bool(request.method == "DELETE" and path.endswith("/messages") and path.count("/") > 1)
 
 
 def _advice(status: int, code: str, storage: Account, service: str) -> str:

@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import math
 import time
-from email.utils import formatdate
+from datetime import MAXYEAR, datetime
+from email.utils import formatdate, parsedate_to_datetime
 from typing import Any
 
 from azure.core.exceptions import ResourceExistsError
 from azure.core.pipeline.policies import AsyncHTTPPolicy
+from azure.storage.queue import QueueMessage
 from azure.storage.queue.aio import QueueClient, QueueServiceClient
 
 from pubsub.stores import rules
@@ -36,9 +39,8 @@ class AzureQueues:
         service = QueueServiceClient(
             storage.queue_endpoint, sdk_credential(storage), transport=self._transport
         )
-        self._client_options = short_pipeline_options(
-            service, self._transport, _RequestPolicy(storage)
-        )
+        self._policy = _RequestPolicy(storage)
+        self._client_options = short_pipeline_options(service, self._transport, self._policy)
         self._clients: dict[str, QueueClient] = {}
 
     async def create(self, queue: str) -> None:
@@ -49,19 +51,16 @@ class AzureQueues:
         await self._client(queue).delete_queue(**_options(queue, TIMEOUT))
 
     async def clear(self, queue: str) -> None:
-        await self._client(queue).clear_messages(**_options(queue, BULK_TIMEOUT))
+        # The service is told to stop first, so that it answers that there is more to clear.
+        await self._client(queue).clear_messages(timeout=TIMEOUT, **_options(queue, BULK_TIMEOUT))
 
     async def put(self, queue: str, text: str, delay: int = 0) -> str:
         rules.check_put(text, delay)
-        sent = await self._client(queue).send_message(
-            text,
-            visibility_timeout=delay or None,
-            time_to_live=_NEVER_EXPIRES,
-            # A limit for the service, so that a put cannot take effect long after it timed out.
-            timeout=TIMEOUT,
-            **_options(queue, BULK_TIMEOUT),
-        )
-        return sent.id
+        return (await self._put(queue, text, delay)).id
+
+    async def put_leased(self, queue: str, text: str, seconds: int) -> Message:
+        rules.check_put_leased(text, seconds)
+        return self._message(await self._put(queue, text, seconds))
 
     async def lease(self, queue: str, limit: int, seconds: int) -> list[Message]:
         rules.check_lease(limit, seconds)
@@ -71,7 +70,7 @@ class AzureQueues:
             **_options(queue, min(max(seconds, _MIN_TIMEOUT), BULK_TIMEOUT)),
         )
         page = await anext(pages.by_page(), None)  # Only one page, as each costs a request.
-        return [_message(found) async for found in page] if page else []
+        return [self._message(found) async for found in page] if page else []
 
     async def update(
         self, queue: str, message_id: str, receipt: str, seconds: int, text: str | None = None
@@ -97,10 +96,36 @@ class AzureQueues:
     async def peek(self, queue: str, limit: int) -> list[Message]:
         rules.check_limit(limit)
         seen = await self._client(queue).peek_messages(limit, **_options(queue, BULK_TIMEOUT))
-        return [_message(found) for found in seen]
+        return [self._message(found) for found in seen]
 
     async def close(self) -> None:
         await self._transport.close()  # type: ignore[no-untyped-call]
+
+    async def _put(self, queue: str, text: str, delay: int) -> QueueMessage:
+        return await self._client(queue).send_message(
+            text,
+            visibility_timeout=delay or None,
+            time_to_live=_NEVER_EXPIRES,
+            # A limit for the service, so that a put cannot take effect long after it timed out.
+            timeout=TIMEOUT,
+            **_options(queue, BULK_TIMEOUT),
+        )
+
+    def _message(self, found: Any) -> Message:
+        return Message(
+            found.id,
+            found.content or "",
+            found.pop_receipt or "",
+            found.dequeue_count or 0,
+            found.inserted_on.timestamp(),
+            self._seconds_until(found.expires_on),
+        )
+
+    def _seconds_until(self, expiry: datetime) -> float:
+        if expiry.year == MAXYEAR:
+            return math.inf
+        # The date is in whole seconds, so the service's clock may be up to one further on.
+        return max((expiry - parsedate_to_datetime(self._policy.date)).total_seconds() - 1, 0)
 
     def _client(self, queue: str) -> QueueClient:
         if queue not in self._clients:
@@ -119,6 +144,8 @@ class _RequestPolicy(AsyncHTTPPolicy[Any, Any]):
 
     def __init__(self, storage: Account) -> None:
         self._storage = storage
+        self.date = ""
+        """The service's time, as its latest answer gave it."""
 
     async def send(self, request: Any) -> Any:
         http = request.http_request
@@ -135,6 +162,7 @@ class _RequestPolicy(AsyncHTTPPolicy[Any, Any]):
                 f"The answer for queue {queue!r} did not come from Queue Storage. Check the "
                 "endpoint in WAKEQ_STORAGE, and any proxy on the way."
             )
+        self.date = answer.headers["Date"]
         return response
 
 
@@ -145,13 +173,3 @@ def _http_date(second: int) -> str:
 
 def _options(queue: str, timeout: float) -> dict[str, Any]:
     return request_options(timeout) | {"queue": queue}
-
-
-def _message(found: Any) -> Message:
-    return Message(
-        found.id,
-        found.content or "",
-        found.pop_receipt or "",
-        found.dequeue_count,
-        found.inserted_on.timestamp(),
-    )

@@ -38,18 +38,16 @@ class SqliteQueues:
 
     async def put(self, queue: str, text: str, delay: int = 0) -> str:
         rules.check_put(text, delay)
+        return await self._run(Access.DURABLE_WRITE, queue, lambda tx: _put(tx, queue, text, delay))
 
-        def put(tx: Transaction) -> str:
-            queue_id, _ = _id_and_depth(tx, queue)
-            message_id = tx.execute(
-                "INSERT INTO messages (queue, inserted, hidden_until) VALUES (?, ?, ?)",
-                (queue_id, tx.now, _hidden_until(tx, delay)),
-            ).lastrowid
-            tx.execute("INSERT INTO texts VALUES (?, ?)", (message_id, text))
-            tx.execute("UPDATE queues SET depth = depth + 1 WHERE id = ?", (queue_id,))
-            return str(message_id)
+    async def put_leased(self, queue: str, text: str, seconds: int) -> Message:
+        rules.check_put_leased(text, seconds)
 
-        return await self._run(Access.DURABLE_WRITE, queue, put)
+        def put_leased(tx: Transaction) -> Message:
+            receipt = next(tx.tokens)
+            return Message(_put(tx, queue, text, seconds, receipt), text, receipt, 0, tx.now)
+
+        return await self._run(Access.DURABLE_WRITE, queue, put_leased)
 
     async def lease(self, queue: str, limit: int, seconds: int) -> list[Message]:
         rules.check_lease(limit, seconds)
@@ -133,6 +131,17 @@ def _id_and_depth(tx: Transaction, queue: str) -> tuple[int, int]:
     if row is None:
         raise QueueNotFound(f"Queue {queue!r} does not exist")
     return row
+
+
+def _put(tx: Transaction, queue: str, text: str, delay: int, receipt: str | None = None) -> str:
+    queue_id, _ = _id_and_depth(tx, queue)
+    message_id = tx.execute(
+        "INSERT INTO messages (queue, inserted, hidden_until, receipt) VALUES (?, ?, ?, ?)",
+        (queue_id, tx.now, _hidden_until(tx, delay), receipt),
+    ).lastrowid
+    tx.execute("INSERT INTO texts VALUES (?, ?)", (message_id, text))
+    tx.execute("UPDATE queues SET depth = depth + 1 WHERE id = ?", (queue_id,))
+    return str(message_id)
 
 
 def _clear(tx: Transaction, queue: str) -> None:
