@@ -304,3 +304,26 @@ def test_an_item_past_the_size_limit_is_refused_before_it_is_parsed(monkeypatch)
 def test_a_bare_queue_refuses_what_plain_json_cannot_hold(item):
     with pytest.raises(InvalidItem):
         Queue("bare", Any, format="json").codec.encode(item)
+
+
+class Private(BaseModel):
+    _cache: int = 0
+
+
+@pytest.mark.parametrize(
+    ("item_type", "item", "place_and_fix"),
+    [
+        (list[Login], [Login(password=SECRET)], "'0.password'.*field_serializer"),
+        (list[Excluding], [Excluding(note="a")], "'0.note'.*remove exclude="),
+        (Private, mutated(Private(), _cache=1), "'_cache'.*make it a field"),
+        (list[Charge], [Tipped(account="a", tip=1)], "'0'.*Name the subclass Tipped"),
+        (list[Charge | Refund], [Refund(account="a")], "'0'.*Literal field"),
+        (Any, {"a": [{"day": date.min}]}, "'a.0.day'.*Declare that place as date"),
+        (Any, {"a": {1: 2}}, "'a'.*keys are strings"),
+        (list[Doubling], [Doubling(cents=1)], "'0.cents'.*Validators run again"),
+        (Row, {"day": date.min, "cells": [], "tax": 1}, "'tax'.*Add it to the type"),
+    ],
+)
+def test_a_refusal_names_the_place_and_its_fix(item_type, item, place_and_fix):
+    with pytest.raises(InvalidItem, match=place_and_fix):
+        trip(item_type, item)

@@ -8,12 +8,14 @@ import re
 import tracemalloc
 import zlib
 from dataclasses import replace
+from typing import Any
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pubsub import InvalidItem, Queue, wire
+from pubsub.codec import RawJson
 from pubsub.dead_letters import letters_in
 from pubsub.errors import NewerFormat, Unreadable
 from pubsub.headers import MAX_HEADER_BYTES, MAX_TRACE_LENGTH, check_headers
@@ -358,3 +360,25 @@ def test_a_piece_keeps_unknown_fields_and_forgets_how_its_message_was_started(me
 def test_an_unknown_field_past_the_limit_is_dropped_and_the_others_are_kept():
     pack = read(with_fields(first=1, large="x" * wire.MAX_UNKNOWN_BYTES, last=2))
     assert pack.unknown == {"first": b"1", "last": b"2"}
+
+
+def test_a_piece_keeps_its_blames_and_whether_it_was_typed():
+    piece = read(with_fields("1\n2", ids=["a", "b"], typed=True, blames=2)).piece([1])
+    again = read(wire.encode(piece))
+    assert (again.typed, again.blames) == (True, 2)
+
+
+def test_only_a_real_item_type_marks_a_pack_as_typed():
+    packs = [packed([1], item_type=item_type)[0].pack for item_type in (int, Any, object)]
+    assert [pack.typed for pack in packs] == [True, False, False]
+    assert not Queue("raw", RawJson).is_typed
+
+
+@pytest.mark.parametrize("name", ["jobs", "j" * 63])
+def test_a_blob_is_shared_only_by_a_queue_and_its_dead_letters(name):
+    message = Message("m1", with_fields(blob=f"{name}/{'0' * 32}"), "", 1, 0)
+    for queue in (Queue(name), Queue(Queue(name).poison_name)):
+        assert wire.decode(message, queue).blob
+    for other in ("job", "jobs-2", "other-poison"):
+        with pytest.raises(Unreadable, match="belongs to another queue"):
+            wire.decode(message, Queue(other))

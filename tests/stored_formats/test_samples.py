@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from listener import Delivery
-from pubsub import Admin, AsyncAdmin, DeadLetter, Depth, wire
+from pubsub import Admin, AsyncAdmin, Codec, DeadLetter, Depth, Queue, wire
 from pubsub.stores.base import Message
 from tests.stored_formats.items import BINARY, HEADERS, LARGE, MANY, ONE, TRACED_HEADERS, charges
 from tests.support.virtual import World, virtual
@@ -185,3 +185,18 @@ async def test_a_format_2_dead_letter_is_listed_and_redriven_with_its_headers(wo
     await world.admin.redrive(charges)
     [item] = await world.admin.peek(charges)
     assert (item.id, item.body, item.headers) == (letter.id, sample("bare-json.txt"), HEADERS)
+
+
+@virtual
+async def test_an_item_from_a_codec_gives_its_bytes(world):
+    await put(world, "charges", "codec-item.txt", version=2)
+    queue = Queue("charges", codec=Codec(bytes, list))
+    [item] = await world.admin.peek(queue)
+    assert queue.codec.decode(item.body) == [0, 10, 255]
+
+
+@virtual
+async def test_a_dead_letter_that_was_bare_is_redriven_bare(world):
+    await put(world, "charges-poison", "bare-dead-letter.txt", version=2)
+    await world.admin.redrive(charges)
+    assert [message.text for message in await world.store.peek("charges", 32)] == ["eyJhIjogMX0="]
