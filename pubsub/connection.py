@@ -1,8 +1,9 @@
 """One event loop's connections to storage and the bus, and all that is under way on them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
+from pubsub.pacer import Pacer
 from pubsub.queue import Queue, require_queue
 from pubsub.queue_client import OnMissing, QueueClient
 from pubsub.sender import Outage, Sender, SendTasks
@@ -23,6 +24,7 @@ class Connection:
         self._opening = Tasks()
         self._senders: dict[tuple[str, int, str, int], Sender] = {}
         self._max_senders = 64
+        self._pacers: defaultdict[str, Pacer] = defaultdict(Pacer)
 
     def open_early(self) -> None:
         """Start to open the bus link, so that the first trigger does not wait for it."""
@@ -34,7 +36,8 @@ class Connection:
         require_queue(queue)
         missing: OnMissing = "create" if self.settings.create else "raise"
         missing = "empty" if only_existing else missing
-        return QueueClient(queue, self.store, self.blobs, missing, self.requests)
+        pacer = self._pacers[queue.name]
+        return QueueClient(queue, self.store, self.blobs, missing, self.requests, pacer)
 
     def sender(self, queue: Queue[Any], delay: int = 0) -> Sender:
         require_queue(queue)

@@ -9,7 +9,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Literal, TypeVar
 
 from pubsub import wire
-from pubsub.errors import LeaseLost, QueueNotFound
+from pubsub.errors import LeaseLost, QueueNotFound, StillClearing
+from pubsub.pacer import Pacer, Priority
 from pubsub.packing import EncodedPack, fit
 from pubsub.queue import Queue
 from pubsub.stores.base import BlobStore, Message, QueueStore
@@ -41,12 +42,13 @@ class QueueClient:
         blobs: BlobStore,
         missing: OnMissing,
         requests: Counter[str],
+        pacer: Pacer,
     ) -> None:
         self.queue, self.blobs = queue, blobs
         self._store, self._missing = store, missing
         self._creating = asyncio.Lock()
         self._creations = 0
-        self._requests = requests
+        self._requests, self._pacer = requests, pacer
 
     def name(self, shard: int) -> str:
         return self.queue.poison_name if shard == POISON else self.queue.shard_name(shard)
@@ -62,9 +64,14 @@ class QueueClient:
 
         `on_unconfirmed` is called after each try that got no answer, and so may yet take effect.
         """
-        text = encoded.text or await self._move_to_blob(encoded.pack)
+        text = await self._move_to_blob(encoded.pack) if encoded.text is None else encoded.text
         name = self.name(shard)
         return await self._retry(lambda: self._store.put(name, text, delay), shard, on_unconfirmed)
+
+    async def put_leased(self, shard: int, text: str, seconds: int) -> Message:
+        """Store a message that the caller holds for `seconds`, as if it had leased it."""
+        name = self.name(shard)
+        return await self._retry(lambda: self._store.put_leased(name, text, seconds), shard)
 
     async def put_pack(self, shard: int, pack: Pack, delay: int = 0) -> None:
         for encoded in fit(pack):
@@ -73,7 +80,7 @@ class QueueClient:
     async def lease(
         self, shard: int, limit: int, seconds: int, timeout: float = 0
     ) -> list[Message]:
-        name = self.name(shard)
+        name, self._pacer.lease = self.name(shard), seconds
         return await self._read(lambda: self._store.lease(name, limit, seconds), shard, [], timeout)
 
     async def peek(self, shard: int, limit: int) -> list[Message]:
@@ -102,7 +109,7 @@ class QueueClient:
     ) -> str:
         name = self.name(shard)
         return await self._request_on_lease(
-            lambda: self._store.update(name, message_id, receipt, seconds, text)
+            lambda: self._store.update(name, message_id, receipt, seconds, text), Priority.UPDATE
         )
 
     async def delete(
@@ -114,12 +121,24 @@ class QueueClient:
     ) -> None:
         name = self.name(shard)
         await self._request_on_lease(
-            lambda: self._store.delete(name, message_id, receipt), on_unconfirmed
+            lambda: self._store.delete(name, message_id, receipt), Priority.DELETE, on_unconfirmed
         )
 
-    async def clear(self, shard: int) -> None:
+    async def clear(
+        self, shard: int, on_still_clearing: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        """Delete every message. A large queue takes many requests, and each is reported."""
+
+        async def clear_some() -> bool:
+            with contextlib.suppress(StillClearing):
+                await self._store.clear(self.name(shard))
+                return True
+            return False
+
         with contextlib.suppress(QueueNotFound):
-            await self._retry(lambda: self._store.clear(self.name(shard)), None)
+            while not await self._retry(clear_some, None):
+                if on_still_clearing:
+                    await on_still_clearing()
 
     async def create(self, shard: int) -> None:
         """Create a shard and those before it, or the dead letters."""
@@ -130,23 +149,26 @@ class QueueClient:
     async def _move_to_blob(self, pack: Pack) -> str:
         """Move a pack's one item to a blob, and give the text of the message that names it."""
         name = f"{self.queue.name}/{os.urandom(16).hex()}"
-        await self._retry(lambda: self.blobs.put(name, pack.bodies[0]), None)
+        await self._retry(lambda: self.blobs.put(name, pack.bodies[0]), None, priority=None)
         pack.blob, pack.blob_bytes = name, len(pack.bodies[0])
         text = wire.encode(pack)
         assert text is not None
         return text
 
     async def get_blob(self, name: str) -> bytes:
-        return await self._retry(lambda: self.blobs.get(name), None)
+        return await self._retry(lambda: self.blobs.get(name), None, priority=None)
 
     async def delete_blob(self, name: str) -> None:
-        await self._retry(lambda: self.blobs.delete(name), None)
+        await self._retry(lambda: self.blobs.delete(name), None, priority=None)
 
     async def _request_on_lease(
-        self, request: Callable[[], Awaitable[R]], on_unconfirmed: Callable[[], None] | None = None
+        self,
+        request: Callable[[], Awaitable[R]],
+        priority: Priority,
+        on_unconfirmed: Callable[[], None] | None = None,
     ) -> R:
         try:
-            return await self._retry(request, None, on_unconfirmed)
+            return await self._retry(request, None, on_unconfirmed, priority=priority)
         except QueueNotFound:
             raise LeaseLost(f"Queue {self.queue.name!r} has been deleted") from None
 
@@ -167,25 +189,51 @@ class QueueClient:
         shard_to_create: int | None,
         on_unconfirmed: Callable[[], None] | None = None,
         timeout: float = TIMEOUT,
+        priority: Priority | None = Priority.OTHER,
     ) -> R:
-        deadline = monotonic() + timeout
-        failures = 0
+        """A request with no priority is not paced: blobs have limits of their own."""
+        began, failures, pacer = monotonic(), 0, self._pacer
         while True:
+            was_paced = False
+            if pacer.is_on and priority is not None:
+                was_paced = True
+                await self._wait_for_turn(priority, began)
             self._requests[self.queue.name] += 1
             creations = self._creations
             try:
-                return await request()
+                result = await request()
             except QueueNotFound:
                 if shard_to_create is None:
                     raise
                 await self._create_missing(shard_to_create, creations)
             except Unavailable as error:
-                if on_unconfirmed and not isinstance(error, Throttled):
-                    on_unconfirmed()
-                if monotonic() >= deadline:
+                failing_since = began
+                if not isinstance(error, Throttled):
+                    if on_unconfirmed:
+                        on_unconfirmed()
+                elif priority is not None:
+                    pacer.refused(was_paced=was_paced)
+                    if priority is not Priority.OTHER:
+                        # Giving up would lose a lease, so go on while other requests get through.
+                        failing_since = max(began, pacer.accepted_at)
+                if monotonic() >= failing_since + timeout:
                     raise
                 failures += 1
                 await asyncio.sleep(_RETRY.delay(failures))
+            else:
+                if was_paced:
+                    pacer.accepted()
+                return result
+
+    async def _wait_for_turn(self, priority: Priority, began: float) -> None:
+        try:
+            async with asyncio.timeout_at(began + TIMEOUT if priority is Priority.OTHER else None):
+                await self._pacer.wait_for_turn(priority, began)
+        except TimeoutError:
+            raise Throttled(
+                f"Storage is throttling queue {self.queue.name!r}, and a request has waited "
+                f"{TIMEOUT:g} seconds for its turn"
+            ) from None
 
     async def _create_missing(self, shard: int, creations_seen: int) -> None:
         if self._missing != "create":
