@@ -6,7 +6,8 @@ from typing import Self, Unpack
 
 from pubsub.connection import Connection
 from pubsub.settings import Options, check_names, read_settings
-from triggers._runtime.forks import PerProcess
+from triggers._runtime.forks import PerProcess, never_finalize
+from triggers._runtime.pool import is_exiting
 
 
 class AsyncClient:
@@ -41,6 +42,8 @@ class AsyncClient:
             for ended in [other for other in list(connections) if other.is_closed()]:
                 connections.pop(ended, None)
             connections[loop] = self._connect()
+            if is_exiting():  # Nothing may be left to close it, and aiohttp would complain of that.
+                never_finalize(connections[loop])
         return connections[loop]
 
     def _connect(self) -> Connection:
@@ -51,6 +54,10 @@ class AsyncClient:
         if self._borrowed:
             return
         self._closed = True
+        await self._disconnect()
+
+    async def _disconnect(self) -> None:
+        """Like `close`, but a later call connects again, as one from an `atexit` function must."""
         connections, self._connections = self._connections.get(), PerProcess(dict)
         for loop, connection in connections.items():
             if loop is asyncio.get_running_loop():

@@ -163,6 +163,7 @@ class AsyncPublisher(AsyncClient):
                 body = queue.codec.encode(item)
                 key = own_id(queue, item)
                 pack = Pack([key or new_id()], wall_time(), [body], [headers] if headers else None)
+                pack.typed = queue.is_typed
                 if queue.format == "wakeq":
                     stored, item_id = await sender.store(pack), pack.ids[0]
                 else:  # A bare message has no place for an id, so the item takes the message's.
@@ -235,7 +236,8 @@ class Publisher(BlockingClient[AsyncPublisher]):
         on_unannounced: OnUnannounced = "raise",
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(AsyncPublisher(headers=headers, on_unannounced=on_unannounced, **options))
+        client = AsyncPublisher(headers=headers, on_unannounced=on_unannounced, **options)
+        super().__init__(client, finalize=client._disconnect)
 
     @property
     def requests(self) -> int:

@@ -161,6 +161,8 @@ class Sender:
             size += self._queued[0].size
             if items > MAX_PACK_ITEMS or size > _MAX_SHARED_BYTES:
                 break
+            if self._queued[0].pack.typed != batch[0].pack.typed:  # It holds for a whole pack.
+                break
             batch.append(self._queued.popleft())
         return batch
 
@@ -402,6 +404,7 @@ def _merge(packs: list[Pack]) -> Pack:
         ids=[item_id for pack in packs for item_id in pack.ids],
         enqueued=packs[0].enqueued,
         bodies=[body for pack in packs for body in pack.bodies],
+        typed=packs[0].typed,
     )
     if any(pack.headers for pack in packs):
         merged.headers = [

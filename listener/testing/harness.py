@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Coroutine, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
 from typing import Any, Self, TypeVar
 
 from listener.app import Listener
@@ -19,15 +20,20 @@ from pubsub.queue import Queue
 from pubsub.settings import Settings
 from pubsub.stores.base import MAX_VISIBILITY
 from triggers._runtime.clock import Duration, seconds
+from triggers._runtime.loop_thread import run_on_demand, wait_until_done
 from triggers.memory import MemoryBus
 
 T = TypeVar("T")
 
 _STEP = 0.05
 
+_in_app = ContextVar("in_app", default=False)
+
 
 class Harness:
-    """Runs `app` only during its own calls, and ignores the app's and the environment's settings.
+    """Runs `app` in memory, and ignores the app's and the environment's settings.
+
+    The app runs only during the harness's calls, and those that the test makes to `app.publisher`.
 
     A handler's exception, other than `Retry`, `Defer` or `Reject`, is raised from the call during
     which it happened, unless `raise_errors` is false. With `deliver_twice`, every item arrives
@@ -44,7 +50,11 @@ class Harness:
         # On a thread of its own, so that async tests can use it too.
         self._thread = ThreadPoolExecutor(1, "wakeq-harness")
         self._loop = VirtualLoop(time.time())
-        self._serving = self._loop.create_task(app.serve_with(self._settings, self.errors.append))
+        run_on_demand[self._loop] = self._run_for_blocking_call
+        context = copy_context()
+        context.run(_in_app.set, True)
+        serve = app.serve_with(self._settings, self.errors.append)
+        self._serving = self._loop.create_task(serve, context=context)
         try:
             self._run(self._start())
         except BaseException:
@@ -115,10 +125,17 @@ class Harness:
             raise first
         return result
 
+    def _run_for_blocking_call(self, result: Future[Any]) -> None:
+        # A handler's call waits for the test's next one, so that time moves only when told to.
+        if not _in_app.get():
+            # This does not wait, since a harness call that is under way may serve the call first.
+            self._thread.submit(self._loop.run_until_complete, wait_until_done(result))
+
     def _has_new_error(self) -> bool:
         return self._raise_errors and self._raised < len(self.errors)
 
     def _release(self) -> None:
+        del run_on_demand[self._loop]
         self._thread.shutdown()
         self._loop.close()
 

@@ -2,13 +2,14 @@
 
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 
 from listener import Delivery, Listener, Retry
 from listener.testing import Harness
-from pubsub import Queue
+from pubsub import InvalidItem, Queue
 
 jobs, results = Queue("jobs", int), Queue("results", int)
 
@@ -120,3 +121,36 @@ def test_a_failing_startup_hook_surfaces():
     app.on_startup(lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         Harness(app)
+
+
+def test_the_test_itself_may_use_the_apps_publisher():
+    app = doubling()
+    with Harness(app) as harness:
+        app.publisher.publish(jobs, 1, delay=60)
+        app.publisher.publish_many(jobs, [2, 3])
+        app.publisher.notify(jobs)
+        with pytest.raises(InvalidItem):
+            app.publisher.publish(jobs, "one")
+        assert harness.now < 1
+        harness.drain()
+        assert sorted(harness.outputs(results)) == [2, 4, 6]
+
+
+def test_so_may_its_other_threads_and_its_handlers_while_the_harness_runs():
+    app = Listener()
+    app.on(jobs)(lambda item: app.publisher.publish(results, item) and None)
+    with Harness(app) as harness, ThreadPoolExecutor(4) as threads:
+        published = threads.map(lambda n: app.publisher.publish(jobs, n), range(20))
+        harness.advance(10)
+        assert len(set(published)) == 20
+        harness.drain()
+        assert sorted(harness.outputs(results)) == list(range(20))
+
+
+async def test_an_async_test_may_use_either_of_the_apps_publishers():
+    app = doubling()
+    with Harness(app) as harness:
+        await app.async_publisher.publish(jobs, 1)
+        app.publisher.publish(jobs, 2)
+        harness.drain()
+        assert sorted(harness.outputs(results)) == [2, 4]

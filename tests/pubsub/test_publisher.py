@@ -82,6 +82,14 @@ async def test_concurrent_publishes_share_a_message_and_a_lone_one_does_not_wait
 
 
 @virtual
+async def test_a_shared_message_says_that_its_items_were_validated_only_if_all_were(world):
+    queues = [numbers, numbers, Queue("numbers"), Queue("numbers"), numbers]
+    await asyncio.gather(*(world.publisher.publish(q, n) for n, q in enumerate(queues)))
+    packs = sorted((pack.bodies, pack.typed) for pack in await packs_in(world.store, "numbers"))
+    assert packs == [([b"0", b"1"], True), ([b"2", b"3"], False), ([b"4"], True)]
+
+
+@virtual
 async def test_a_refused_or_cancelled_publish_does_not_harm_those_beside_it(world):
     slow_puts(world, 1)
     calls = [asyncio.create_task(world.publisher.publish(numbers, n)) for n in (1, "x", 2, 3)]

@@ -165,3 +165,29 @@ def test_forked_children_do_not_all_start_on_the_same_shard(tmp_path):
 
     # By chance, all six would choose one shard about once in a billion runs.
     assert len(asyncio.run(shards_used_by_children())) > 1
+
+
+@pytest.mark.parametrize("made", ["earlier", "earlier and used", "at exit"])
+def test_an_atexit_function_can_publish_though_no_thread_can_start(env, queue_name, made):
+    program = f"""
+        import atexit, os, threading
+
+        def refuse(thread):
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+
+        @atexit.register
+        def last_words():
+            last = publisher or Publisher()
+            last.publish(queue, 1)
+            last.publish_many(queue, [2, 3])
+            last.publish(Queue(queue.name + "-large", str), os.urandom(100_000).hex())
+
+        publisher = None if {made == "at exit"} else Publisher()
+        if {made == "earlier and used"}:
+            publisher.notify(queue)
+        # This runs first, and makes every version of Python behave as 3.12 does.
+        atexit.register(setattr, threading.Thread, "start", refuse)
+    """
+    done = run(program, queue_name)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert waiting(Queue(queue_name)) == [1, 2, 3]

@@ -2,24 +2,76 @@
 
 import asyncio
 import contextlib
+import functools
+import sys
 import threading
+from _thread import LockType
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from contextvars import Context
 from typing import Any, TypeVar
 
 from triggers._runtime.forks import PerProcess, never_finalize
-from triggers._runtime.pool import ThreadPool
+from triggers._runtime.pool import ThreadPool, is_exiting
 
 T = TypeVar("T")
 
+run_on_demand: dict[asyncio.AbstractEventLoop, Callable[[Future[Any]], None]] = {}
+"""Loops that no thread keeps running, each with a function that runs it until a future is done."""
 
-def _start_loop() -> asyncio.AbstractEventLoop:
+
+def _new_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     loop.set_default_executor(ThreadPool())
     # A forked child shares the loop's selector, even if it never uses wakeq.
     never_finalize(loop)
-    threading.Thread(target=loop.run_forever, name="wakeq-loop", daemon=True).start()
     return loop
+
+
+def _start_loop() -> asyncio.AbstractEventLoop:
+    made: Future[asyncio.AbstractEventLoop] = Future()
+
+    def make_and_run() -> None:
+        try:
+            made.set_result(_new_loop())  # gevent's selector works only on the thread that made it.
+        except Exception as error:
+            made.set_exception(error)
+        else:
+            made.result().run_forever()
+
+    try:
+        _start_native_thread(make_and_run)
+    except RuntimeError:
+        if not is_exiting():
+            raise
+        loop = _new_loop()
+        run_on_demand[loop] = functools.partial(_run_on_this_thread, loop, threading.Lock())
+        return loop
+    return made.result()
+
+
+def _start_native_thread(run: Callable[[], None]) -> None:
+    # gevent turns threads into greenlets. asyncio keeps one running loop for each native thread, so
+    # a loop in a greenlet would make all the program's other greenlets look like async code.
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey and monkey.is_module_patched("threading"):
+        monkey.get_original("_thread", "start_new_thread")(run, ())
+    else:
+        threading.Thread(target=run, name="wakeq-loop", daemon=True).start()
+
+
+def _run_on_this_thread(
+    loop: asyncio.AbstractEventLoop, one_caller: LockType, until: Future[Any]
+) -> None:
+    with one_caller:
+        loop.run_until_complete(wait_until_done(until))
+
+
+async def wait_until_done(future: Future[Any]) -> None:
+    """Its result or error is left for the thread that is waiting for it."""
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+    future.add_done_callback(lambda _: call_on(loop, done.set))
+    await done.wait()
 
 
 _shared_loop = PerProcess(_start_loop)
@@ -41,7 +93,13 @@ def block_on(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | Non
             "a blocking wakeq call would stop the event loop that has to serve it; in async code "
             "use app.async_publisher, AsyncPublisher or AsyncEventBus"
         )
-    return asyncio.run_coroutine_threadsafe(work, loop).result()
+    return _result(asyncio.run_coroutine_threadsafe(work, loop), loop)
+
+
+def _result(future: Future[T], loop: asyncio.AbstractEventLoop, timeout: float | None = None) -> T:
+    if run_until_done := run_on_demand.get(loop):
+        run_until_done(future)
+    return future.result(timeout)
 
 
 def call_on(
@@ -60,6 +118,6 @@ def close_unattended(close: Callable[[], Coroutine[Any, Any, None]]) -> None:
     if loop := _shared_loop.get_if_made():
         closing = asyncio.run_coroutine_threadsafe(close(), loop)
         # At exit the loop's thread is about to be killed, so wait. A collection must not block.
-        if not threading.main_thread().is_alive():
+        if is_exiting() and running_loop() is not loop:
             with contextlib.suppress(Exception):
-                closing.result(10)
+                _result(closing, loop, timeout=10)

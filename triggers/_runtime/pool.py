@@ -22,8 +22,15 @@ def report_uncaught(error: BaseException) -> None:
     threading.excepthook(threading.ExceptHookArgs(details))
 
 
+def is_exiting() -> bool:
+    """Whether the main thread has ended. From then on, Python 3.12 starts no more threads."""
+    return not threading.main_thread().is_alive()
+
+
 class ThreadPool(ThreadPoolExecutor):
     """Starts daemon threads on demand; each ends after `linger` seconds without work.
+
+    If the process is exiting and no thread can be started, the caller does the work itself.
 
     It uses nothing of its base class. asyncio accepts no other type as a default executor.
     """
@@ -82,7 +89,9 @@ class _Threads:
                 self._wake_one()
             except RuntimeError:  # No thread could be started.
                 self._work.remove(work)
-                raise
+                if not is_exiting():
+                    raise
+                work()
 
     def _wake_one(self) -> None:
         with self._lock:
