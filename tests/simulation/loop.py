@@ -15,8 +15,10 @@ _owner = contextvars.ContextVar("process", default=None)
 class Process:
     """Owns each callback that is scheduled in its context, and so each task that it starts."""
 
-    def __init__(self, name):
-        self.name = name
+    def __init__(self, name, skew):
+        self.name, self.skew = name, skew
+        self.killed_by = None
+        """What a handler gave as the cause, if one killed it."""
         self.context = contextvars.Context()
         self.context.run(_owner.set, self)
         self.alive, self.paused = True, False
@@ -42,6 +44,9 @@ class ProcessLoop(VirtualLoop):
 
     def time(self):
         return self.now - self.process.lag if self.process else self.now
+
+    def wall_time(self):
+        return super().wall_time() + (self.process.skew if self.process else 0)
 
     def call_at(self, when, callback, *args, context=None):
         handle = asyncio.TimerHandle(when, callback, args, self, context)

@@ -5,29 +5,30 @@ from triggers.events import MAX_COVER
 
 
 class Network:
-    def __init__(self, loop, rng, latency, note):
+    def __init__(self, loop, rng, note):
         self.loop, self.rng, self.note = loop, rng, note
-        self._latency = latency
+        self.latency = 0.02
         self.faults = []
         """Those that are in force."""
 
-    def strikes(self, kind, process):
+    def strikes(self, kind, process, what=""):
         return any(
             fault.kind == kind
             and fault.target in (None, process.name)
+            and what.startswith(fault.only)
             and self.rng.random() < fault.rate
             for fault in self.faults
         )
 
     def lag(self, slow=False):
-        return self.rng.uniform(0, 4) if slow else self._latency * self.rng.uniform(0.1, 1)
+        return self.rng.uniform(0, 4) if slow else self.latency * self.rng.uniform(0.1, 1)
 
     async def request(self, process, what, effect, service=""):
         """`effect` happens at one instant between the request and its answer, or not at all."""
         answer = self.loop.create_future()
 
         def strikes(kind):
-            return self.faults and self.strikes(service + kind, process)
+            return self.faults and self.strikes(service + kind, process, what)
 
         def arrive():
             if not process.alive and self.rng.random() < 0.5:

@@ -1,4 +1,4 @@
-"""Plays a scenario, and holds it to the three promises."""
+"""Runs processes against faulty storage and a faulty bus, and holds them to the promises."""
 
 import contextlib
 import logging
@@ -8,14 +8,11 @@ from collections import Counter
 from typing import NamedTuple
 
 from pubsub import AsyncPublisher
-from pubsub.stores.embedded import MemoryStorage
-from tests.simulation import programs
 from tests.simulation.bus import FaultyBus
-from tests.simulation.ledger import OUTPUT, Ledger
+from tests.simulation.faults import PAUSES, PROCESS_FAULTS
 from tests.simulation.loop import Process, ProcessLoop
 from tests.simulation.network import Network
-from tests.simulation.scenario import generate
-from tests.simulation.storage import FaultyStorage
+from tests.simulation.storage import FaultyStorage, StorageService
 from triggers._runtime import backoff
 from triggers.bus import TRIGGER_LIFE
 from triggers.events import MAX_COVER
@@ -26,7 +23,8 @@ _PAUSE_NOTICED_WITHIN = TRIGGER_LIFE / 8
 _LAST_AWAIT_WITHIN = 5
 
 
-class Outcome(NamedTuple):
+class Result(NamedTuple):
+    family: str
     seed: int
     violation: str | None
     """Starts with its kind, such as "not idle", "stranded" or "lost"."""
@@ -34,122 +32,177 @@ class Outcome(NamedTuple):
     tally: Counter
 
     def __str__(self):
-        verdict = self.violation or "no violation"
-        replay = f"Replay with: python -m tests.simulation --seed {self.seed}"
-        return "\n".join([*self.trace, f"seed {self.seed}: {verdict}", replay])
-
-
-def simulate(seed):
-    backoff.rng.seed(seed)
-    world = World(generate(seed))
-    with _logging_to(world), contextlib.closing(world.loop):
-        world.loop.run_until_complete(world.verdict)
-    backoff.rng.seed()
-    return world.verdict.result()
+        summary = f"{self.family} seed {self.seed}: {self.violation or 'no violation'}"
+        replay = f"python -m tests.simulation --family {self.family} --seed {self.seed}"
+        return "\n".join([*self.trace, summary, f"Replay with: {replay}"])
 
 
 class World:
-    def __init__(self, scenario):
-        self.scenario, self.loop = scenario, ProcessLoop()
-        self.verdict = self.loop.create_future()
-        self.ledger = Ledger(scenario, self.violate, self.look_for_sleepers)
-        self._trace, self._tally = [str(scenario)], Counter()
-        rng = random.Random(f"network {scenario.seed}")
-        self._network = Network(self.loop, rng, scenario.latency, self.note)
-        self._memory, self._topic = MemoryStorage(), {}
-        self._running = {}
+    """One run. A `Family` says who runs and what goes wrong; `network.latency` is its to set."""
+
+    def __init__(self, family_name, seed):
+        self._family_name, self.seed = family_name, seed
+        self.loop = ProcessLoop()
+        self.network = Network(self.loop, random.Random(f"network {seed}"), self.note)
+        self.storage = StorageService(self.loop, self.note)
+        self.tally = Counter()
+        self.max_skew = 300
+        """Each process's wall clock is up to this many seconds from that of storage."""
+        self.running = {}
         """The live process of each name."""
+        self.sleeper_is_alone = False
+        self._result, self._trace = self.loop.create_future(), []
+        self._skews = random.Random(f"clocks {seed}")
+        self._topic = {}
+        self._listener_makers, self._restarting = {}, set()
         self._programs = {}
-        """The `Listener` or `AsyncPublisher` of each process."""
-        self._publishing = Counter()
-        self.cornered = False
+        """The `Listener` or the client of each process."""
+        self._calls_under_way = Counter()
         self._calm_at = 0.0
-        """When the last fault or publish ends."""
-        self._patience = 0.0
-        self._asleep_since = math.inf
+        """When the last fault or client's call ends."""
+        self._timeout, self._asleep_since = 0.0, math.inf
         self.loop.set_exception_handler(
             lambda loop, about: self.violate("error", repr(about.get("exception") or about))
         )
-        for name, plan in scenario.listeners.items():
-            self._script(plan.starts_at, self._start_listener, name)
-        for publish in scenario.publishes:
-            self._script(publish.at, self._publish, publish)
-        for fault in scenario.faults:
-            self._script(fault.at, self._inflict, fault)
-        self.loop.outside(0, self._judge)
+
+    def run(self, make_family):
+        backoff.rng.seed(self.seed)
+        with _logging_to(self), contextlib.closing(self.loop):
+            self.family = self.storage.observer = make_family(self, random.Random(self.seed))
+            self.loop.outside(0, self._check_progress)
+            self.loop.run_until_complete(self._result)
+        backoff.rng.seed()
+        return self._result.result()
+
+    # Setting up a scenario
+
+    def add_listener(self, name, make, *, at=0, restarts=True):
+        """`make(process, storage=, bus=)` gives the `Listener`, at each start."""
+        self._listener_makers[name] = make
+        if restarts:
+            self._restarting.add(name)
+        self.schedule(at, self._start_listener, name)
+
+    def add_client(self, name, program, *, at, then="lives", make=AsyncPublisher):
+        """Await `program(process, client)` in the process of this name, starting one if need be.
+
+        `make(storage=, bus=)` gives its client. Then the process "lives", "dies" or "closes".
+        """
+        self.schedule(at, self._call_client, name, program, then, make)
+
+    def add_fault(self, fault):
+        self.schedule(fault.at, self._inject, fault)
+
+    def schedule(self, delay, action, *args):
+        """Disturb the run later, from outside all processes. It does not end before that."""
+
+        def act():
+            self.check_sleepers()
+            if not self.sleeper_is_alone:
+                action(*args)
+
+        self._calm_at = max(self._calm_at, self.loop.now + delay)
+        self.loop.outside(delay, act)
+
+    # While it runs
 
     def note(self, process, text):
-        if not self.verdict.done():
+        if not self._result.done():
             self._trace.append(f"{self.loop.now:9.3f} {process.name if process else '--'} {text}")
 
     def violate(self, kind, text):
         self._conclude(f"{kind}: {text}")
 
-    # The promises
+    async def crash(self, process, cause):
+        """For a handler that kills its listener, which starts again a second later."""
+        process.killed_by = cause
+        self._kill(process, f"by {cause}")
+        self.loop.outside(1, self._start_listener, process.name)
+        await self.loop.create_future()
 
-    def check_awake(self, process, deed, queue):
+    def check_awake(self, process, action, queue):
         if self._is_asleep(process, queue):
-            self.violate("not idle", f"{process.name} {deed} while asleep on {queue}")
+            self.violate("not idle", f"{process.name} {action} while asleep on {queue}")
 
-    def look_for_sleepers(self):
-        """Corner a listener that sleeps on promised work with no reason to wake on its way.
+    def check_sleepers(self):
+        """Find a listener that sleeps on promised work with no reason to wake on its way.
 
         A later publish, a restart or another listener would hide that. So they are all taken
         away, as the promise allows, and the sleeper is left to do the work alone.
         """
-        if self.cornered:
+        if self.sleeper_is_alone:
             return
-        for queue in sorted({account.queue for account in self.ledger.owed()}):
+        for queue in sorted(self.family.queues_with_work()):
             for process in self._listeners():
                 if self._hears_all(process) and self._is_asleep(process, queue):
                     self.note(process, f"sleeps on work in {queue}, and is left alone with it")
-                    self.cornered, self._calm_at = True, self.loop.now
-                    self._network.faults.clear()
+                    self.sleeper_is_alone, self._calm_at = True, self.loop.now
+                    self.tally["sleepers left alone"] += 1
+                    self.network.faults.clear()
                     process.steps_left = math.inf
                     for other in [p for p in self._programs if p is not process]:
                         self._kill(other)
                     return
 
-    def _judge(self):
-        self.look_for_sleepers()
-        now, listeners = self.loop.now, self._listeners()
-        if any(process.alive for process in +self._publishing):
+    def is_served(self, queue):
+        """Whether a live listener has a handler for the queue of this name."""
+        return any(queue in self._queues_of(process) for process in self._listeners())
+
+    # The promises
+
+    def _check_progress(self):
+        self.check_sleepers()
+        now = self.loop.now
+        if any(process.alive for process in +self._calls_under_way):
             self._calm_at = max(self._calm_at, now)
         states = {
-            f"{process.name} on {state.queue}": state
-            for process in listeners
-            for state in (queue.query_state() for queue in self._programs[process].queues)
+            f"{process.name} on {name}": queue.query_state()
+            for process in self._listeners()
+            for name, queue in self._queues_of(process).items()
         }
         awake = {who: str(s.state) for who, s in states.items() if s.state != "asleep"}
         for who, state in states.items():
             if state.active_workers and who not in awake:
                 self.violate("not idle", f"{who} has a worker while asleep")
-        owed = [a.item.name for a in self.ledger.owed() or self.ledger.unannounced()]
+        unfinished = self.family.unfinished()
         if now <= self._calm_at + _TICK:
-            self._patience = self.scenario.patience(self.ledger.copies())
-        overdue = now - self._calm_at - self._patience
-        if owed and overdue > 0:
-            self.violate("stranded", f"{owed} still wait; awake: {awake or 'nobody'}")
-        elif awake and overdue > self._patience:
+            self._timeout = self.family.timeout()
+        overdue = now - self._calm_at - self._timeout
+        if unfinished and overdue > 0:
+            self.violate("stranded", f"{unfinished} still wait; awake: {awake or 'nobody'}")
+        elif awake and overdue > self._timeout:
             self.violate("not idle", f"the work is done, and yet {awake}")
-        elif owed or awake or now <= self._calm_at:
+        elif unfinished or awake or now <= self._calm_at:
             self._asleep_since = math.inf
-            self.loop.outside(max(_TICK, (now - self._calm_at) / 10), self._judge)
+            self.loop.outside(max(_TICK, (now - self._calm_at) / 10), self._check_progress)
         elif self._asleep_since == math.inf:
             self._asleep_since = now
-            self.loop.outside(_QUIET, self._judge)
+            self.loop.outside(_QUIET, self._check_progress)
         else:
+            self.family.check_at_end()
             self._conclude(None)
 
-    def _on_request(self, process, verb, shard):
-        self._tally["requests"] += 1
-        queue = shard.partition("-")[0]
-        publishing = queue == OUTPUT and verb.startswith(("put", "create"))
-        if process.name in self.scenario.listeners and not publishing:
-            self.check_awake(process, f"asks to {verb} {shard}", queue)
+    def _on_request(self, process, verb, name):
+        """`name` is that of a shard, of the dead letters, or of a partition of records."""
+        self.tally["requests"] += 1
+        if process.name not in self._listener_makers:
+            return
+        queues = self._queues_of(process)
+        # A handler of any queue may publish, or use records.
+        if not verb.startswith(("put", "create", "records")):
+            own = [queue for queue in queues if f"{name}-".startswith(f"{queue}-")]
+            queues = [max(own, key=len)] if own else queues
+        asleep = all(self._is_asleep(process, queue) for queue in queues)
+        if asleep and not self.family.may_request_while_asleep(process, verb, name):
+            self.violate("not idle", f"{process.name} asks to {verb} {name} while asleep")
+
+    def _queues_of(self, process):
+        return {queue.queue.name: queue for queue in self._programs[process].queues}
 
     def _is_asleep(self, process, queue):
-        state = self._programs[process][programs.declare(queue, 1)].query_state()
+        if not (listener := self._queues_of(process).get(queue)):
+            return False
+        state = listener.query_state()
         return state.state == "asleep" and state.link == "up"
 
     def _hears_all(self, process):
@@ -158,48 +211,23 @@ class World:
         return link and link.connected and not link.on_the_way and rested and not process.paused
 
     def _conclude(self, violation):
-        if not self.verdict.done():
-            accounts = self.ledger.accounts.values()
-            self._tally.update(
-                {
-                    "items promised": sum(a.promised for a in accounts),
-                    "repeats": sum(max(0, a.handled - 1) for a in accounts),
-                    "dead letters": sum(a.dead for a in accounts),
-                    "cornered": self.cornered,
-                }
+        if not self._result.done():
+            tally = Counter(self.tally)
+            self._result.set_result(
+                Result(self._family_name, self.seed, violation, self._trace, tally)
             )
-            tally = Counter(self._tally)
-            self.verdict.set_result(Outcome(self.scenario.seed, violation, self._trace, tally))
 
     # The processes
 
-    def crash(self, process, item):
-        self.ledger.killed_by[process] = item.name
-        self._kill(process, f"by {item.name}")
-        self.loop.outside(1, self._start_listener, process.name)
-
     def _listeners(self):
-        return [p for name, p in self._running.items() if name in self.scenario.listeners]
-
-    def _script(self, delay, action, *args):
-        """Schedule a disturbance."""
-
-        def act():
-            self.look_for_sleepers()
-            if not self.cornered:
-                action(*args)
-
-        self._calm_at = max(self._calm_at, self.loop.now + delay)
-        self.loop.outside(delay, act)
+        return [p for name, p in self.running.items() if name in self._listener_makers]
 
     def _spawn(self, name):
-        self._running[name] = process = Process(name)
-        self.note(process, "starts")
-        storage = FaultyStorage(
-            *(self._memory, self._network, self.ledger, process),
-            lambda verb, shard: self._on_request(process, verb, shard),
-        )
-        return process, {"storage": storage, "bus": FaultyBus(self._network, self._topic, process)}
+        skew = self._skews.uniform(-self.max_skew, self.max_skew)
+        self.running[name] = process = Process(name, skew)
+        self.note(process, f"starts, with its clock {skew:+.0f} s out")
+        storage = FaultyStorage(self.storage, self.network, process, self._on_request)
+        return process, {"storage": storage, "bus": FaultyBus(self.network, self._topic, process)}
 
     def _run_in(self, process, work):
         async def run():
@@ -215,59 +243,59 @@ class World:
             await app.serve()
             self._kill(process, "after a clean stop")
 
-        if name not in self._running and not self.verdict.done():
-            process, seams = self._spawn(name)
-            self._programs[process] = app = programs.make_listener(self, process, **seams)
+        if name not in self.running and not self._result.done():
+            process, settings = self._spawn(name)
+            self._programs[process] = app = self._listener_makers[name](process, **settings)
             self._run_in(process, serve)
 
-    def _publish(self, plan):
-        async def publish():
-            await programs.publish(self, process, self._programs[process], plan)
-            self._publishing[process] -= 1
-            if plan.then == "dies":
+    def _call_client(self, name, program, then, make):
+        async def call():
+            await program(process, self._programs[process])
+            self._calls_under_way[process] -= 1
+            if then == "dies":
                 self._kill(process)
-            elif plan.then == "closes" and not self._publishing[process]:
-                self._retire(process)
+            elif then == "closes" and not self._calls_under_way[process]:
+                self._free_name(process)
                 await self._programs[process].close()
                 self._kill(process, "after closing")
 
-        if plan.publisher not in self._running:
-            process, seams = self._spawn(plan.publisher)
-            self._programs[process] = AsyncPublisher(**seams)
-        process = self._running[plan.publisher]
-        self._publishing[process] += 1
-        self._run_in(process, publish)
+        if name not in self.running:
+            process, settings = self._spawn(name)
+            self._programs[process] = make(**settings)
+        process = self.running[name]
+        self._calls_under_way[process] += 1
+        self._run_in(process, call)
 
-    def _retire(self, process):
-        if self._running.get(process.name) is process:
-            del self._running[process.name]
+    def _free_name(self, process):
+        if self.running.get(process.name) is process:
+            del self.running[process.name]
 
     def _kill(self, process, how="with no clean-up"):
         if process.alive:
             self.note(process, f"ends {how}")
             process.alive = False
-            self._retire(process)
+            self._free_name(process)
 
     # The faults
 
-    def _inflict(self, fault):
-        process, kind = self._running.get(fault.target), fault.kind
-        if kind in ("kill", "stop", "drop link", "cut link", "pause", "suspend"):
+    def _inject(self, fault):
+        if fault.kind in PROCESS_FAULTS:
+            process = self.running.get(fault.target)
             if not process or process.paused:
                 return
-            self._afflict(process, fault)
+            self._inject_into(process, fault)
         else:
-            self._network.faults.append(fault)
-            self._script(fault.lasts, self._network.faults.remove, fault)
+            self.network.faults.append(fault)
+            self.schedule(fault.lasts, self.network.faults.remove, fault)
+        kind = f"{fault.kind} {fault.only}".strip()
         self.note(None, f"FAULT {kind}: {fault.target or 'all'}, {fault.lasts} s")
-        self._tally[f"fault: {kind}"] += 1
+        self.tally[f"fault: {kind}"] += 1
         self._calm_at = max(self._calm_at, self.loop.now + fault.lasts + MAX_COVER)
 
-    def _afflict(self, process, fault):
+    def _inject_into(self, process, fault):
         def restart():
-            plan = self.scenario.listeners.get(process.name)
-            if plan and plan.restarts:
-                self._script(fault.lasts, self._start_listener, process.name)
+            if process.name in self._restarting:
+                self.schedule(fault.lasts, self._start_listener, process.name)
 
         def kill():
             if process.alive:
@@ -276,12 +304,12 @@ class World:
 
         if fault.kind == "kill":
             process.steps_left, process.out_of_steps = fault.steps, kill
-            self._script(_LAST_AWAIT_WITHIN if fault.steps else 0, kill)
+            self.schedule(_LAST_AWAIT_WITHIN if fault.steps else 0, kill)
         elif fault.kind == "stop":
-            self._retire(process)
+            self._free_name(process)
             self.loop.call_soon(self._programs[process].stop, context=process.context)
             restart()
-        elif fault.kind in ("pause", "suspend"):
+        elif fault.kind in PAUSES:
             self.loop.pause(process, fault.lasts, suspend=fault.kind == "suspend")
         elif link := self._topic.get(process):
             link.sever(fault.lasts, noticed=fault.kind == "drop link")

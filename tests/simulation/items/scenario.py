@@ -1,23 +1,23 @@
 """Turns a seed into a scenario: who runs, what is published, and what goes wrong when."""
 
 import itertools
-import random
 from typing import NamedTuple
 
-LONGEST_RETRY = 4
-_LEASES = (5, 8, 30)  # Longer than any retry delay, which tells a renewal from a release.
+from tests.simulation.faults import ALL_FAULTS, Fault, near, random_fault
 
-STORAGE_FAULTS = ("throttled", "refused", "unanswered", "late", "slow", "high count")
-BUS_FAULTS = ("bus throttled", "bus refused", "bus unanswered", "late triggers", "double triggers")
-_PAUSES = ("pause", "suspend")
+LONGEST_RETRY = 4
+_LEASES = (5, 8, 30)  # No retry or deferral is this long, which tells a renewal from a release.
+_SECONDS = {"slow": (0.7, 3, 12), "long": (15, 25, 45)}
 
 
 class Item(NamedTuple):
     name: str
     nature: str = "quick"
-    """quick, slow, flaky, huge; or one that must end as a dead letter: broken, rejected, killer."""
+    """quick, slow, long, flaky, deferring, huge; or, of a dead letter: broken, rejected, killer."""
     seconds: float = 0
     failures: int = 0
+    deferrals: tuple[int, ...] = ()
+    """The seconds for which each of its first runs puts it off."""
 
 
 class Publish(NamedTuple):
@@ -32,18 +32,6 @@ class Publish(NamedTuple):
     """lives, dies or closes."""
 
 
-class Fault(NamedTuple):
-    at: float
-    kind: str
-    target: str | None
-    """A publisher's or listener's name; None for all of them."""
-    lasts: float
-    """For a kill or a stop, the time until the restart."""
-    rate: float
-    steps: int
-    """A kill lets its target pass this many more awaits."""
-
-
 class ListenerPlan(NamedTuple):
     starts_at: float
     restarts: bool
@@ -53,12 +41,13 @@ class ListenerPlan(NamedTuple):
     batch_size: int
     concurrency: int
     shutdown_timeout: float
+    only: str | None = None
+    """The one queue that it handles; None for all."""
 
 
 class Scenario(NamedTuple):
-    seed: int
     style: str
-    """Of the handler: plain, serial, batch, or pipeline, which has an output."""
+    """Of the handler: plain, serial or batch; or pipeline or publishing, which have outputs."""
     lease: int
     max_attempts: int
     latency: float
@@ -67,6 +56,7 @@ class Scenario(NamedTuple):
     """Each one's shard count."""
     publishes: list[Publish]
     faults: list[Fault]
+    format: str = "wakeq"
 
     @property
     def items(self):
@@ -84,7 +74,7 @@ class Scenario(NamedTuple):
         brisk = all(plan.min_interval <= 1 and not plan.starts_at for plan in plans)
         return quick and brisk and self.latency <= 0.02 and not self.faults
 
-    def patience(self, copies):
+    def timeout(self, copies):
         """How long after the last fault and publish all the work must be done.
 
         `copies` pairs each item with how often it is stored, since a repeated put repeats its work.
@@ -93,18 +83,19 @@ class Scenario(NamedTuple):
         crashes = sum(n for item, n in copies if item.nature == "killer") * (self.max_attempts + 4)
         work = sum(item.seconds * n for item, n in copies) * (self.max_attempts + 2)
         delay = max(publish.delay for publish in self.publishes)
+        delay += sum(sum(item.deferrals) for item, _ in copies)
         return 30 + delay + work + self.max_attempts * LONGEST_RETRY + (2 + crashes) * comeback
 
     def __str__(self):
         lines = [
-            f"seed {self.seed}: {self.style} handler, lease {self.lease}, max_attempts "
+            f"{self.style} handler, {self.format} format, lease {self.lease}, max_attempts "
             f"{self.max_attempts}, latency {self.latency}, publishers' shards {self.publishers}",
             *(f"{name}: {plan}" for name, plan in self.listeners.items()),
         ]
         return "\n".join(lines)
 
 
-class _Theme(NamedTuple):
+class Theme(NamedTuple):
     """Odds that favour one kind of race, as choices to draw from. Even odds would find few."""
 
     listeners: tuple = (1, 1, 2, 2, 3)
@@ -116,55 +107,14 @@ class _Theme(NamedTuple):
     natures: tuple = ("slow", "slow", "flaky", "flaky", "broken", "rejected", "killer", "huge")
     quick_share: int = 6
     pauses: tuple = (2, 12, 30, 70, 300)
-    faults: tuple = (
-        *STORAGE_FAULTS,
-        *BUS_FAULTS,
-        *_PAUSES,
-        *("kill", "kill", "kill", "stop", "drop link", "cut link"),
-    )
+    faults: tuple = ALL_FAULTS
+    styles: tuple = ("plain", "plain", "plain", "serial", "batch", "pipeline")
+    nature_odds: float = 0.2
+    """Each run has only some natures, so that none always hides another."""
 
 
-_ANYTHING = _Theme()
-_COVERS = _Theme(
-    listeners=(1, 1, 2),
-    max_idles=(0, 0.1),
-    latencies=(0.002, 0.02),
-    hows=("stream", "stream", "alone"),
-    delays=(0, 0, 1),
-    natures=(),
-    faults=("drop link", "drop link", "cut link", "cut link", "stop", "bus throttled", "late"),
-)
-_CLOSE_CALLS = _Theme(
-    max_idles=(0, 0.1),
-    latencies=(0.2, 0.6),
-    hows=("alone", "trickle", "trickle"),
-    delays=(0, 0, 0, 1, 3),
-    natures=("flaky",),
-    faults=("slow", "slow", "late triggers", "double triggers", "cut link", "kill"),
-)
-_LOST_LEASES = _Theme(
-    listeners=(2, 3),
-    leases=(5, 5, 8),
-    hows=("alone", "together", "packed", "unpacked"),
-    delays=(0,),
-    natures=("slow", "slow", "slow", "flaky", "killer", "huge"),
-    quick_share=1,
-    faults=(*_PAUSES, *_PAUSES, "unanswered", "unanswered", "refused", "late", "kill", "stop"),
-)
-_LONG_PAUSES = _Theme(
-    max_idles=(0, 0.1),
-    hows=("alone", "stream"),
-    natures=(),
-    pauses=(5, 100, 400, 400),
-    faults=(*_PAUSES, *_PAUSES, "cut link"),
-)
-_THEMES = (_ANYTHING, _ANYTHING, _COVERS, _COVERS, _CLOSE_CALLS, _LOST_LEASES, _LONG_PAUSES)
-
-
-def generate(seed):
+def generate(rng, theme):
     """Publishes and faults crowd around a few moments, since races need them close together."""
-    rng = random.Random(seed)
-    theme = rng.choice(_THEMES)
     usual_shards = rng.choice((1, 1, 1, 2, 3))
     mismatched = rng.random() < 0.2
 
@@ -176,20 +126,19 @@ def generate(seed):
         for n in range(1, 1 + rng.choice(theme.listeners))
     }
     publishers = {f"P{n}": shards() for n in range(1, 1 + rng.randint(1, 3))}
-    # Each run has only some natures, so that none always hides another.
-    natures = [nature for nature in theme.natures if rng.random() < 0.2]
+    natures = [nature for nature in theme.natures if rng.random() < theme.nature_odds]
     items = _items(rng, ["quick"] * theme.quick_share + natures)
     publishes, faults, moment = [], [], rng.choice((0, 8, 12, 12))
     for _ in range(rng.choice((1, 1, 2, 3))):
         for _ in range(rng.randint(1, 3)):
-            publishes.append(_publish(rng, theme, _near(rng, moment), [*publishers], items))
+            publishes.append(_publish(rng, theme, near(rng, moment), [*publishers], items))
         for _ in range(rng.choice((0, 1, 1, 2, 3, 4))):
-            at = _near(rng, rng.choice(publishes[-2:]).at) - rng.choice((0, 0, 0.5, 2))
-            faults.append(_fault(rng, theme, max(0, at), [*listeners], [*publishers]))
+            at = near(rng, rng.choice(publishes[-2:]).at) - rng.choice((0, 0, 0.5, 2))
+            targets = [*listeners], [*publishers]
+            faults.append(random_fault(rng, max(0, at), *targets, theme.faults, theme.pauses))
         moment += rng.uniform(2, 30)
     return Scenario(
-        seed,
-        style=rng.choice(("plain", "plain", "plain", "serial", "batch", "pipeline")),
+        style=rng.choice(theme.styles),
         lease=rng.choice(theme.leases),
         max_attempts=rng.choice((1, 2, 3, 3, 5)),
         latency=rng.choice(theme.latencies),
@@ -198,10 +147,6 @@ def generate(seed):
         publishes=publishes,
         faults=faults,
     )
-
-
-def _near(rng, moment):
-    return round(moment + rng.uniform(0, rng.choice((0.05, 1, 3, 8))), 3)
 
 
 def _listener(rng, theme, shards, restarts):
@@ -223,10 +168,11 @@ def _items(rng, natures):
         yield Item(
             f"{nature}{number}",
             nature,
-            seconds=rng.choice((0.7, 3, 12) if nature == "slow" else (0, 0, 0.02)),
+            seconds=rng.choice(_SECONDS.get(nature, (0, 0, 0.02))),
             failures=rng.randint(1, 2) if nature == "flaky" else 0,
+            deferrals=_deferrals(rng) if nature == "deferring" else (),
         )
-        if nature in ("killer", "huge") and rng.random() < 0.7:
+        if nature in ("killer", "huge", "long") and rng.random() < 0.7:
             natures.remove(nature)
 
 
@@ -252,14 +198,5 @@ def _publish(rng, theme, at, publishers, items):
     )
 
 
-def _fault(rng, theme, at, listeners, publishers):
-    kind = rng.choice(theme.faults)
-    if kind in BUS_FAULTS:
-        targets = [None]
-    elif kind in STORAGE_FAULTS:
-        targets = [None, None, *listeners, *publishers]
-    else:
-        targets = listeners * 2 + (publishers if kind in ("kill", *_PAUSES) else [])
-    longest = rng.choice(theme.pauses if kind in _PAUSES else (1, 3, 3, 12, 40))
-    lasts, rate = round(rng.uniform(longest / 4, longest), 3), rng.choice((0.3, 0.7, 1))
-    return Fault(round(at, 3), kind, rng.choice(targets), lasts, rate, rng.randint(0, 40))
+def _deferrals(rng):
+    return tuple(rng.choices((0, 1, 3, 20), k=rng.randint(1, 3)))

@@ -1,0 +1,1 @@
+"""The scenarios, programs and checks that the families about plain items share."""
