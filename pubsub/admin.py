@@ -109,7 +109,7 @@ class AsyncAdmin(AsyncClient):
                 with contextlib.suppress(Unavailable):  # A missed report must not end the purge.
                     on_progress(sum(await client.count_all(len(counts), search=False, timeout=0)))
 
-        await all_of([client.clear(shard) for shard in range(len(counts))])
+        await all_of([client.clear(shard, report) for shard in range(len(counts))])
         return sum(counts)
 
     async def dead_letters(
