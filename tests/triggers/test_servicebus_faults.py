@@ -184,8 +184,8 @@ async def test_a_token_without_a_role_names_the_role(rig):
         await rig.bus(rig.standin.host, create=False, **options).send("a", b"")
 
 
-async def test_a_key_that_is_revoked_ends_the_subscription_at_its_next_reconnect(rig):
-    receiver = await rig.listen(rig.bus())
+async def test_a_key_that_stays_revoked_ends_the_subscription(rig):
+    receiver = await rig.listen(rig.bus(timing={"refusal": 0.2}))
     rig.standin.reject_key(True)
     rig.standin.drop_links()
     with pytest.raises(ConfigurationError, match="key in WAKEQ_BUS"):

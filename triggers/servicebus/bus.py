@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 from collections.abc import Awaitable, Callable, Collection
 from datetime import timedelta
@@ -12,12 +13,11 @@ from azure.servicebus import ServiceBusMessage
 from triggers._runtime.clock import monotonic
 from triggers._runtime.log import get_logger
 from triggers._runtime.tasks import Tasks
-from triggers._runtime.text import describe
 from triggers.bus import TRIGGER_LIFE, Receiver
 from triggers.errors import ConfigurationError, Throttled, Unavailable, WakeqError
-from triggers.servicebus.errors import EntityMissing, LinkRefused, translate
+from triggers.servicebus.errors import EntityMissing, LinkRefused, TooManySubscriptions, translate
 from triggers.servicebus.management import ManagementClient
-from triggers.servicebus.sdk import ReceiveLink, SendLink, with_timeout
+from triggers.servicebus.sdk import ReceiveLink, SendLink, UnsupportedSdk, with_timeout
 from triggers.servicebus.settings import TopicSettings
 
 T = TypeVar("T")
@@ -25,10 +25,39 @@ T = TypeVar("T")
 log = get_logger("wakeq.bus")
 
 _MANAGEMENT_ATTEMPTS = 4
-# A deleted subscription is refused like a wrong key, so it is created again this many times.
-_MAX_REFUSALS = 2
 # A link that lasted this many seconds resets the reconnection backoff.
 _STABLE_AFTER = 1.0
+
+
+class _Access:
+    """Tells a wrong setting from a refusal that may pass.
+
+    Azure sometimes refuses a good token, and a changed role or key takes minutes to spread.
+    """
+
+    def __init__(self, settings: TopicSettings) -> None:
+        self._settings = settings
+        self._has_worked = False
+        self._refused_since: float | None = None
+
+    def note_credential_accepted(self) -> None:
+        self._has_worked = True
+
+    def note_link_opened(self) -> None:
+        self._has_worked, self._refused_since = True, None
+
+    def translate(self, error: Exception) -> WakeqError:
+        return translate(error, self._settings, has_worked=self._has_worked)
+
+    def may_pass(self, refusal: ConfigurationError) -> bool:
+        """Whether to try again. The time runs from the first refusal since a link opened."""
+        if isinstance(refusal, EntityMissing) and self._settings.create:
+            return True  # It was deleted just now, or is still being created.
+        if not self._has_worked or isinstance(refusal, UnsupportedSdk):
+            return False
+        if self._refused_since is None:
+            self._refused_since = monotonic()
+        return monotonic() - self._refused_since < self._settings.timing.refusal
 
 
 class ServiceBus:
@@ -41,7 +70,7 @@ class ServiceBus:
         self._settings, self._timing = settings, settings.timing
         self._lock = asyncio.Lock()  # The SDK's sender serves one task at a time.
         self._link: SendLink | None = None
-        self._has_worked = False
+        self._access = _Access(settings)
         self._close_count = 0
 
     async def open(self) -> None:
@@ -73,9 +102,8 @@ class ServiceBus:
         try:
             await with_timeout(self._timing.send, self._send_when_free(message, self._close_count))
         except Exception as error:
-            failure = self._translate(error)
-            if isinstance(failure, EntityMissing) and self._settings.create:
-                # The topic was deleted just now, or is still being created.
+            failure = self._access.translate(error)
+            if isinstance(failure, ConfigurationError) and self._access.may_pass(failure):
                 failure = Unavailable(str(failure))
             raise failure from None
 
@@ -108,7 +136,7 @@ class ServiceBus:
             await link.send(message)
         except BaseException as error:
             if isinstance(error, Exception) and link.is_open():
-                failure = self._translate(error)
+                failure = self._access.translate(error)
                 if isinstance(failure, Throttled):
                     raise failure from None  # A new connection would only add to the load.
             await self._drop_link()
@@ -122,6 +150,7 @@ class ServiceBus:
                 raise
         async with ManagementClient(self._settings) as management:
             await management.ensure_topic()
+        self._access.note_credential_accepted()
         return await self._open_link()
 
     async def _open_link(self) -> SendLink:
@@ -131,19 +160,16 @@ class ServiceBus:
         except BaseException as error:
             await link.close()
             if isinstance(error, Exception):
-                raise self._translate(error) from None
+                raise self._access.translate(error) from None
             raise
-        self._has_worked = True
+        self._access.note_link_opened()
         return link
-
-    def _translate(self, error: Exception) -> WakeqError:
-        return translate(error, self._settings, has_worked=self._has_worked)
 
 
 class _Subscriber:
     """Holds one subscription until it is cancelled.
 
-    1. Create the subscription and its filters, unless the user has.
+    1. Create the subscription and its rule, unless the user has.
     2. Open a link, and only then report a link-up.
     3. Receive. Whenever nothing has come for a while, check that the link still works.
     4. When it fails, report a link-down, wait, and go back to 2, or to 1 if it was refused.
@@ -162,8 +188,8 @@ class _Subscriber:
         self._subjects = None if subjects is None else frozenset(subjects)
         self._name = settings.subscription or f"wakeq-{os.urandom(16).hex()}"
         self._needs_creating = settings.create
-        self._has_worked = False
-        self._refusals = 0
+        self._access = _Access(settings)
+        self._cleaned_at = -math.inf
         self._up_since: float | None = None
         self._cleanup = Tasks()
 
@@ -183,37 +209,32 @@ class _Subscriber:
             try:
                 await self._receive_until_failure()
             except Exception as error:
-                failure = translate(error, self._settings, has_worked=self._has_worked)
-            self._recover_or_raise(failure)
+                failure = self._access.translate(error)
+            if isinstance(failure, ConfigurationError) and not self._access.may_pass(failure):
+                raise failure
+            if isinstance(failure, LinkRefused):  # The subscription may have been deleted.
+                self._needs_creating = self._settings.create
             self._receiver.on_link_down(str(failure))
-            if not isinstance(failure, Throttled):
-                self._start_cleanup()  # The topic may have no room for another subscription.
+            cleanup_is_due = monotonic() - self._cleaned_at > self._timing.cleanup_at_quota
+            if isinstance(failure, TooManySubscriptions) and cleanup_is_due:
+                await self._clean_up()
             if self._up_since is not None and monotonic() - self._up_since > _STABLE_AFTER:
                 failures = 0
             failures += 1
             await asyncio.sleep(self._timing.reconnect.delay(failures))
 
-    def _recover_or_raise(self, error: WakeqError) -> None:
-        """Decide whether to create the subscription again, only to reconnect, or to give up."""
-        was_up = self._up_since is not None
-        refused = isinstance(error, LinkRefused) and not was_up
-        self._refusals = self._refusals + 1 if refused else 0
-        may_be_deleted = isinstance(error, EntityMissing) or 0 < self._refusals <= _MAX_REFUSALS
-        if may_be_deleted and self._settings.create:
-            self._needs_creating = True
-        elif isinstance(error, ConfigurationError) and not was_up:
-            raise error
-
     async def _receive_until_failure(self) -> NoReturn:
         timeout = self._timing.request
         if self._needs_creating:
-            # That is a call for each filter, and a few for the topic and the subscription.
+            # That is a few calls, and one more for each rule that an existing subscription loses.
             await with_timeout(timeout * (3 + len(self._subjects or ())), self._create())
             self._needs_creating = False
+            self._access.note_credential_accepted()
         link = ReceiveLink(self._settings, self._name, self._timing.quiet)
         try:
             await with_timeout(timeout, link.open())
-            self._has_worked, self._up_since = True, monotonic()
+            self._access.note_link_opened()
+            self._up_since = monotonic()
             self._receiver.on_link_up()
             self._start_cleanup()
             while True:
@@ -243,15 +264,17 @@ class _Subscriber:
 
     async def _clean_up_regularly(self) -> NoReturn:
         while True:
-            try:
-                await with_timeout(self._timing.cleanup_interval, self._clean_up())
-            except Exception as error:
-                log.debug("Could not look for dead subscriptions: %s", describe(error))
+            await self._clean_up()
             await asyncio.sleep(self._timing.cleanup_interval)
 
     async def _clean_up(self) -> None:
-        async with ManagementClient(self._settings) as management:
-            await management.delete_abandoned_subscriptions()
+        """Each call has its own timeout, and a failure only leaves the work for next time."""
+        try:
+            async with ManagementClient(self._settings) as management:
+                await management.delete_abandoned_subscriptions()
+        except Exception as error:
+            log.debug("Could not look for dead subscriptions: %s", self._access.translate(error))
+        self._cleaned_at = monotonic()
 
 
 async def provision(settings: TopicSettings, subjects: Collection[str] | None) -> None:

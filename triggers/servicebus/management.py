@@ -1,45 +1,78 @@
-"""Creates and deletes topics, subscriptions and their filters. Every management call is here."""
+"""Creates and deletes topics, subscriptions and their rules. Every management call is here."""
 
+import base64
 import contextlib
-import hashlib
+import hmac
 import logging
+import time
 from collections.abc import Collection, Iterator
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 from typing import Any, Self
+from urllib.parse import quote_plus
 
 from aiohttp import ClientSession, TCPConnector
+from azure.core.credentials import AccessToken
 from azure.core.exceptions import HttpResponseError
 from azure.core.pipeline.transport import AioHttpTransport
 from azure.servicebus.aio.management import ServiceBusAdministrationClient
-from azure.servicebus.management import CorrelationRuleFilter, TrueRuleFilter
 
 from triggers._runtime.credentials import as_async
 from triggers._runtime.log import get_logger
 from triggers.bus import TRIGGER_LIFE
-from triggers.servicebus.sdk import reduce_sdk_logging, tls_context
+from triggers.servicebus.network import https_proxy, tls_context
+from triggers.servicebus.rules import MATCH_ALL, replace_rules, rules_for
+from triggers.servicebus.sdk import reduce_sdk_logging
 from triggers.servicebus.settings import TEMPORARY_NAME, TopicSettings
 
 log = get_logger("wakeq.bus")
 
 ABANDONED_AFTER = timedelta(minutes=5)  # The least that Azure allows.
-_MATCH_ALL = "$Default"
+_SIGNATURE_LIFE = 3600
 _NOT_FOUND, _CONFLICT = 404, 409
 _NO_SPANS: dict[str, Any] = {"tracing_options": {"enabled": False}}
 
 
-class _Transport(AioHttpTransport):
-    """Notes the service's time, so that this machine's clock does not matter."""
+class _SignatureCredential:
+    """Gives the connection string's signature, or signs for the topic with its key.
+
+    The SDK would sign for the whole namespace, which a topic's own key may not do.
+    """
 
     def __init__(self, settings: TopicSettings) -> None:
+        self._settings = settings
+
+    async def get_token(self, *scopes: str, **options: Any) -> AccessToken:
+        part = self._settings.connection_string_part
+        expiry = int(time.time()) + _SIGNATURE_LIFE
+        if signature := part("SharedAccessSignature"):
+            return AccessToken(signature, expiry)
+        audience = quote_plus(f"https://{self._settings.host}/{self._settings.topic}")
+        key, policy = part("SharedAccessKey") or "", part("SharedAccessKeyName")
+        digest = hmac.digest(key.encode(), f"{audience}\n{expiry}".encode(), "sha256")
+        signed = quote_plus(base64.b64encode(digest))
+        token = f"SharedAccessSignature sr={audience}&sig={signed}&se={expiry}&skn={policy}"
+        return AccessToken(token, expiry)
+
+
+class _Transport(AioHttpTransport):  # type: ignore[misc]  # azure-core exports it untyped.
+    """HTTPS to the namespace. Notes the service's time, as this machine's clock may be wrong."""
+
+    def __init__(self, settings: TopicSettings) -> None:
+        proxy = https_proxy(settings.host)
         session = ClientSession(
-            connector=TCPConnector(ssl=tls_context()), trust_env=True, auto_decompress=False
+            proxy=proxy.geturl() if proxy else None,
+            connector=TCPConnector(ssl=tls_context()),
+            auto_decompress=False,
         )
         timeout = settings.timing.request
         super().__init__(session=session, connection_timeout=timeout, read_timeout=timeout)
         self.service_time = datetime.now(UTC)
 
     async def send(self, request: Any, **options: Any) -> Any:
+        # The SDK calls every token a bearer token, and the service refuses a signature sent so.
+        if request.headers["Authorization"].startswith("Bearer SharedAccessSignature "):
+            request.headers["Authorization"] = request.headers["Authorization"].split(" ", 1)[1]
         response = await super().send(request, **options)
         if date := response.headers.get("Date"):
             self.service_time = parsedate_to_datetime(date)
@@ -52,16 +85,14 @@ class ManagementClient:
     def __init__(self, settings: TopicSettings) -> None:
         reduce_sdk_logging()
         self._topic, self._transport = settings.topic, _Transport(settings)
-        options: dict[str, Any] = {
-            "retry_total": 0,
-            "transport": self._transport,
-            "logger": logging.getLogger("azure.servicebus.management"),
-        }
-        client = ServiceBusAdministrationClient
-        if settings.connection_string:
-            self._client = client.from_connection_string(settings.connection_string, **options)
-        else:
-            self._client = client(settings.host, as_async(settings.credential), **options)
+        credential: Any = _SignatureCredential(settings)
+        self._client = ServiceBusAdministrationClient(
+            settings.host,
+            credential if settings.connection_string else as_async(settings.credential),
+            retry_total=0,
+            transport=self._transport,
+            logger=logging.getLogger("azure.servicebus.management"),
+        )
 
     async def __aenter__(self) -> Self:
         return self
@@ -76,16 +107,17 @@ class ManagementClient:
     async def ensure_subscription(
         self, name: str, subjects: Collection[str] | None, *, exactly: bool
     ) -> None:
-        """Unless `exactly`, a subscription that exists keeps the other filters that it has."""
+        """Unless `exactly`, a subscription that exists goes on taking what it took before."""
         if await self._create_subscription(name):
-            present, exactly = {_MATCH_ALL}, True
+            wanted, replaced = rules_for(subjects), {MATCH_ALL}
         else:
-            present = {rule.name async for rule in self._client.list_rules(self._topic, name)}
-        wanted = _filters(subjects)
-        # A conflict is not ignored here: it may mean "busy with another change", not "exists".
-        for rule in wanted.keys() - present:
+            present = [rule async for rule in self._client.list_rules(self._topic, name)]
+            wanted, replaced = replace_rules(present, subjects, exactly=exactly)
+        # The new rule comes first, so that no trigger is missed. A conflict is not ignored here:
+        # it may mean "busy with another change", not "exists".
+        for rule in wanted.keys() - replaced:
             await self._client.create_rule(self._topic, name, rule, filter=wanted[rule])
-        for rule in present - wanted.keys() if exactly else ():
+        for rule in replaced - wanted.keys():
             with _ignoring(_NOT_FOUND):
                 await self._client.delete_rule(self._topic, name, rule)
 
@@ -139,17 +171,7 @@ class ManagementClient:
 def _last_used(subscription: Any) -> datetime:
     """A subscription that was never read has no time of access, or one in the year 1."""
     times: list[datetime] = [subscription.accessed_at_utc, subscription.created_at_utc]
-    return max(time.replace(tzinfo=time.tzinfo or UTC) for time in times if time)
-
-
-def _filters(subjects: Collection[str] | None) -> dict[str, Any]:
-    """Filters by rule name. A name is a hash, as a subject may be too long or hold a slash."""
-    if subjects is None:
-        return {_MATCH_ALL: TrueRuleFilter()}
-    return {
-        hashlib.sha256(subject.encode()).hexdigest()[:32]: CorrelationRuleFilter(label=subject)
-        for subject in subjects
-    }
+    return max(each.replace(tzinfo=each.tzinfo or UTC) for each in times if each)
 
 
 @contextlib.contextmanager

@@ -44,6 +44,10 @@ class Timing:
     """The timeout for deleting the subscription at exit. Failing that, it deletes itself later."""
     cleanup_interval: float = 3600
     """How often a subscriber deletes the subscriptions that dead processes left behind."""
+    cleanup_at_quota: float = 60
+    """How often it does so while the topic has no room for its own subscription."""
+    refusal: float = 600
+    """Once access has worked, a refusal is treated as an outage until it has lasted this long."""
     reconnect: Backoff = Backoff(0.1, 10)  # noqa: RUF009
 
 
@@ -87,6 +91,9 @@ class TopicSettings:
                 f"{self.subscription!r} is named like wakeq's temporary subscriptions, which get "
                 "deleted; choose another name"
             )
+
+    def connection_string_part(self, name: str) -> str | None:
+        return _split(self.connection_string or "").get(name.lower())
 
 
 def _read_connection_string(text: str, topic: str) -> tuple[str, str]:

@@ -1,7 +1,5 @@
 """The AMQP side: tokens, sends, deliveries and peeks, on Proton's engine with no I/O of its own."""
 
-from urllib.parse import urlsplit
-
 from proton import (
     Collector,
     Condition,
@@ -15,11 +13,26 @@ from proton import (
     timestamp,
 )
 
+from tests.support.standin.keys import BadToken, entity_path
+
 BUSY = "The request was terminated because the namespace is being throttled. Error code : 50009."
 # The SDK cannot read a rejection that has no info.
-SERVER_BUSY = Condition("com.microsoft:server-busy", BUSY, {symbol("tracking-id"): "0"})
+INFO = {symbol("tracking-id"): "0"}
+SERVER_BUSY = Condition("com.microsoft:server-busy", BUSY, INFO)
+TOPIC_FULL = Condition(
+    "amqp:resource-limit-exceeded",
+    "The maximum entity size has been reached or exceeded for Topic.",
+    INFO,
+)
+UNAUTHORIZED = Condition("amqp:unauthorized-access", "The token lacks a claim, or has expired.")
 NOT_FOUND = Condition("amqp:not-found", "The messaging entity could not be found.")
 IDLE = Condition("amqp:link:detach-forced", "The link was idle for too long.")
+TOKEN_CONDITIONS = {
+    401: "com.microsoft:auth-failed",
+    404: NOT_FOUND.name,
+    500: "amqp:internal-error",
+    503: SERVER_BUSY.name,
+}
 
 
 class Broker:
@@ -37,15 +50,20 @@ class Broker:
         subscription = self.namespace.subscription(*entity)
         for link, peer in self.receivers.get(entity, {}).items():
             while subscription and subscription.messages and link.credit > 0:
-                expiry, encoded = subscription.messages.popleft()
+                expiry, encoded = subscription.take()
                 if expiry > self.namespace.now():
                     self.namespace.counts["deliveries"] += 1
+                    self.namespace.spend(1)
                     _transfer(link, encoded)
             peer.flush()
 
     def detach_deleted(self):
         for peer in self.peers:
             peer.detach(NOT_FOUND, lambda entity: not self.namespace.has(*entity))
+
+    def detach_expired(self):
+        for peer in self.peers:
+            peer.detach(UNAUTHORIZED, lambda entity, peer=peer: not peer.may_use(entity))
 
     def drop_links(self, how):
         for peer in list(self.peers):
@@ -67,6 +85,7 @@ class Peer:
         self._write, self.disconnect = write, disconnect
         self._entities = {}  # link -> (topic,) or (topic, subscription)
         self._reply_links = {}
+        self._grants = {}  # The latest for each entity.
         self._events = Collector()
         self._connection = Connection()
         self._connection.collect(self._events)
@@ -114,20 +133,24 @@ class Peer:
                 link.close()
         self.flush()
 
+    def may_use(self, entity):
+        right = "Send" if len(entity) == 1 else "Listen"
+        return any(grant.allows(right, entity) for grant in self._grants.values())
+
     def _forget(self, link):
         self.broker.receivers.get(self._entities.pop(link, None), {}).pop(link, None)
 
     def _on_attach(self, event):
         link = event.link
         address = _address(link)
-        entity = _entity(address)
+        entity = entity_path(address)
         if "$" in address:
             if link.is_sender:
                 self._reply_links[address] = link
-        elif not self.namespace.has(*entity):
+        elif not (self.may_use(entity) and self.namespace.has(*entity)):
             link.source.type = link.target.type = link.source.UNSPECIFIED
             link.open()
-            link.condition = NOT_FOUND
+            link.condition = NOT_FOUND if self.may_use(entity) else UNAUTHORIZED
             link.close()
             return
         else:
@@ -164,6 +187,9 @@ class Peer:
             if self.namespace.is_busy_for("sends"):
                 delivery.local.condition = SERVER_BUSY
                 outcome = Delivery.REJECTED
+            elif self.namespace.size(entity[0]) >= self.namespace.max_topic_bytes:
+                delivery.local.condition = TOPIC_FULL
+                outcome = Delivery.REJECTED
             else:
                 self._publish(entity[0], message)
         elif "$" in (address := _address(link)):
@@ -183,20 +209,33 @@ class Peer:
 
     def _answer(self, address, request):
         if address == "$cbs":
-            status = 202 if self.namespace.admits(request.body) else 401
-            text = "Accepted" if status == 202 else "InvalidSignature: The token is invalid."
-            properties = {"status-code": int32(status), "status-description": text}
-            reply = Message(properties=properties)
+            status, text = self._put_token(request.body, request.properties["name"])
+            reply = Message(properties={"status-code": int32(status), "status-description": text})
+            if status in TOKEN_CONDITIONS:
+                reply.properties["error-condition"] = symbol(TOKEN_CONDITIONS[status])
         else:
-            reply = self._peek(self.namespace.subscription(*_entity(address)))
+            reply = self._peek(self.namespace.subscription(*entity_path(address)))
         reply.correlation_id = request.id
         _transfer(self._reply_links[address], reply.encode())
 
+    def _put_token(self, token, audience):
+        if self.namespace.token_failures:
+            return self.namespace.token_failures.popleft(), "The token could not be checked."
+        try:
+            grant = self.namespace.grant(token, audience)
+        except BadToken as refusal:
+            return 401, str(refusal)
+        if grant.path and not self.namespace.has(*grant.path):
+            return 404, NOT_FOUND.description
+        self._grants[grant.path] = grant
+        return 202, "Accepted"
+
     def _peek(self, subscription):
         self.namespace.counts["peeks"] += 1
+        if self.namespace.is_busy_for("peeks"):
+            return _failure(503, SERVER_BUSY)
         if subscription is None:
-            missing = {"statusCode": int32(404), "errorCondition": symbol(NOT_FOUND.name)}
-            return Message(properties=missing)
+            return _failure(404, NOT_FOUND)
         if not subscription.messages:
             return Message(properties={"statusCode": int32(204)})
         oldest = {"message": subscription.messages[0][1]}
@@ -219,9 +258,14 @@ def _address(link):
     return (link.remote_source if link.is_sender else link.remote_target).address
 
 
-def _entity(address):
-    path = urlsplit(address).path.lower().removesuffix("/$management")
-    return tuple(path.strip("/").split("/subscriptions/"))
+def _failure(status, condition):
+    return Message(
+        properties={
+            "statusCode": int32(status),
+            "statusDescription": condition.description,
+            "errorCondition": symbol(condition.name),
+        }
+    )
 
 
 def _transfer(link, encoded):

@@ -22,6 +22,8 @@ class Stats:
     """Each one's depth."""
     filters: dict[str, list[str | None]]
     """The subjects that each subscription takes; None is all."""
+    rules: dict[str, int]
+    """How many rules each subscription has."""
     connections: int
     """AMQP connections that are open now."""
     connections_made: int = 0
@@ -31,6 +33,8 @@ class Stats:
     peeks: int = 0
     throttled: int = 0
     management_calls: int = 0
+    credits: int = 0
+    """What the Standard tier would have charged against its 1,000 a second."""
 
 
 class StandIn:
@@ -94,12 +98,33 @@ class StandIn:
         self._ask("freeze", False)
 
     def stats(self, topic=None):
-        """`topic` narrows `subscriptions` and `filters`."""
+        """`topic` narrows `subscriptions`, `filters` and `rules`."""
         return Stats(**self._ask("stats", topic))
 
     def throttle(self, n, *, management=False):
         """Answer "busy" to the next `n` sends, or management calls."""
         self._ask("throttle", "management" if management else "sends", n)
+
+    def throttle_peeks(self, n):
+        self._ask("throttle", "peeks", n)
+
+    def limit_credits(self, per_second=1000):
+        """Answer "busy" once a second's credits are spent.
+
+        Until this is called they are only counted, as a test's pace depends on its machine.
+        """
+        self._ask("switch", "credits_per_second", per_second)
+
+    def limit_subscriptions(self, per_topic):
+        self._ask("switch", "max_subscriptions", per_topic)
+
+    def limit_topic_size(self, size):
+        """Refuse sends to a topic whose subscriptions hold this many bytes between them."""
+        self._ask("switch", "max_topic_bytes", size)
+
+    def fail_token_checks(self, n, status=500):
+        """Answer the next `n` put-token requests with 401, 404, 500 or 503, whatever the token."""
+        self._ask("fail_token_checks", [status] * n)
 
     def drop_links(self, how="idle"):
         """Detach links as "idle" or "silent" (no error); "close" or "reset" their connections.

@@ -1,18 +1,27 @@
-"""The stand-in's key, token and certificate."""
+"""The stand-in's key, tokens and certificate."""
 
 import base64
 import datetime
 import hmac
 import ipaddress
+import math
 import os
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote_plus, unquote
+from urllib.parse import quote_plus, unquote, urlsplit
 
 KEY = "c3RhbmQtaW4ta2V5LW5vdC1hLXNlY3JldA=="
 TOKEN = "stand-in-token"
+RIGHTS = {
+    "test": {"Manage", "Send", "Listen"},
+    "entity": {"Manage", "Send", "Listen"},
+    "send": {"Send"},
+    "listen": {"Listen"},
+}
+"""The policies, which share one key. "entity" belongs to a topic, and not to the namespace."""
 CERTIFICATE = Path(__file__).resolve().parents[3] / ".tools" / "standin.pem"
 
 
@@ -28,14 +37,61 @@ class StubCredential:
         return AccessToken(self.token, int(time.time()) + 3600)
 
 
-def is_genuine(token):
-    """Whether this is the stub's token, or a signature made with the key."""
+class BadToken(Exception):
+    """Says why the service answers 401."""
+
+
+@dataclass(frozen=True)
+class Grant:
+    """What a token allows, on one entity and those under it."""
+
+    path: tuple
+    rights: set
+    expiry: float
+
+    def allows(self, right, path):
+        return right in self.rights and _is_under(path, self.path) and time.time() < self.expiry
+
+
+def signature(audience, policy="test", life=3600):
+    """A shared access signature, such as an administrator would hand out."""
+    expiry = int(time.time() + life)
+    signed = quote_plus(_sign(audience, expiry))
+    return f"SharedAccessSignature sr={quote_plus(audience)}&sig={signed}&se={expiry}&skn={policy}"
+
+
+def check_token(token, url):
+    """What the token grants on the entity at `url`. Expiry is by the clients' clock."""
+    path = entity_path(url)
     if not token.startswith("SharedAccessSignature "):
-        return token.removeprefix("Bearer ") == TOKEN
+        if token.removeprefix("Bearer ") != TOKEN:
+            raise BadToken("InvalidSignature: The token has an invalid signature.")
+        return Grant(path, RIGHTS["test"], math.inf)
     fields = dict(field.split("=", 1) for field in token.split(" ", 1)[1].split("&"))
-    signed = f"{quote_plus(unquote(fields['sr']))}\n{fields['se']}"
-    signature = base64.b64encode(hmac.digest(KEY.encode(), signed.encode(), "sha256"))
-    return unquote(fields["sig"]) == signature.decode()
+    audience, policy = unquote(fields["sr"]), fields["skn"]
+    known = policy in RIGHTS and (policy != "entity" or entity_path(audience))
+    if not known or unquote(fields["sig"]) != _sign(audience, fields["se"]):
+        raise BadToken("InvalidSignature: The token has an invalid signature.")
+    if int(fields["se"]) <= time.time():
+        raise BadToken("ExpiredToken: The token is expired.")
+    if urlsplit(audience).hostname != "127.0.0.1" or not _is_under(path, entity_path(audience)):
+        raise BadToken("InvalidAudience: The token is for another entity.")
+    return Grant(path, RIGHTS[policy], int(fields["se"]))
+
+
+def entity_path(url):
+    """(), (topic,) or (topic, subscription)."""
+    path = urlsplit(url).path.lower().removesuffix("/$management").strip("/")
+    return tuple(path.split("/")[:3:2]) if path else ()
+
+
+def _is_under(path, parent):
+    return path[: len(parent)] == parent
+
+
+def _sign(audience, expiry):
+    signed = f"{quote_plus(audience)}\n{expiry}".encode()
+    return base64.b64encode(hmac.digest(KEY.encode(), signed, "sha256")).decode()
 
 
 def ensure_certificate():

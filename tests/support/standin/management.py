@@ -2,6 +2,7 @@
 
 import datetime
 import math
+import re
 from email.utils import formatdate
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
@@ -10,7 +11,8 @@ from aiohttp import web
 from isodate import parse_duration
 
 from tests.support.standin.amqp import BUSY
-from tests.support.standin.namespace import Subscription
+from tests.support.standin.keys import BadToken
+from tests.support.standin.namespace import Rule, Subscription
 
 ATOM = "http://www.w3.org/2005/Atom"
 SCHEMAS = (
@@ -18,6 +20,9 @@ SCHEMAS = (
     'xmlns:i="http://www.w3.org/2001/XMLSchema-instance"'
 )
 BASIC = "SubCode=40000. Cannot operate on type Topic because the namespace is using 'Basic' tier."
+QUOTA = "SubCode=40300. The maximum number of resources of type Subscription has been reached."
+SQL_TEXT = r"'((?:[^']|'')*)'"
+SQL_FILTER = re.compile(rf"sys\.Label IN \({SQL_TEXT}(, ?{SQL_TEXT})*\)")
 
 
 class Refusal(Exception):
@@ -44,9 +49,11 @@ class Management:
         )
 
     def _admit(self, request):
-        if not self.namespace.admits(request.headers.get("Authorization", "")):
-            raise Refusal(401, "InvalidSignature: The token has an invalid signature.")
-        if self.namespace.deny_management:
+        try:
+            grant = self.namespace.grant(request.headers.get("Authorization", ""), request.path)
+        except BadToken as refusal:
+            raise Refusal(401, str(refusal)) from None
+        if self.namespace.deny_management or "Manage" not in grant.rights:
             raise Refusal(401, "Manage claim is required for this operation.")
         if self.namespace.is_busy_for("management"):
             raise Refusal(429, BUSY)
@@ -65,15 +72,16 @@ class Management:
             return _feed(request, subscriptions, _describe_subscription)
         name = path[2].lower()
         if len(path) == 3:
+            is_new = request.method == "PUT" and name not in subscriptions
+            if is_new and len(subscriptions) >= self.namespace.max_subscriptions:
+                raise Refusal(403, QUOTA)
             return self._act(
                 request, subscriptions, name, lambda: self._subscribe(body), _describe_subscription
             )
         rules = _find(subscriptions, name).rules
         if len(path) == 4:
             return _feed(request, rules, _describe_rule)
-        return self._act(
-            request, rules, path[4], lambda: body.findtext(".//{*}Label"), _describe_rule
-        )
+        return self._act(request, rules, path[4], lambda: _read_rule(body), _describe_rule)
 
     def _act(self, request, entities, name, make, describe):
         if request.method == "PUT":
@@ -117,12 +125,28 @@ def _time(seconds):
     return datetime.datetime.fromtimestamp(seconds, datetime.UTC).isoformat()
 
 
-def _describe_rule(subject):
-    if subject is None:
-        rule = '<Filter i:type="TrueFilter"><SqlExpression>1=1</SqlExpression></Filter>'
+def _read_rule(body):
+    sql = body.findtext(".//{*}SqlExpression")
+    if sql is None:
+        return Rule((body.findtext(".//{*}Label"),))
+    if sql == "1=1":
+        return Rule()
+    if len(sql) > 1024:
+        raise Refusal(400, "SubCode=40000. The filter is longer than 1024 characters.")
+    if not SQL_FILTER.fullmatch(sql):
+        raise Refusal(400, "SubCode=40000. There was an error parsing the SQL expression.")
+    return Rule(tuple(text.replace("''", "'") for text in re.findall(SQL_TEXT, sql)), sql)
+
+
+def _describe_rule(rule):
+    if rule.subjects is None:
+        kind, fields = "True", "<SqlExpression>1=1</SqlExpression>"
+    elif rule.sql:
+        kind, fields = "Sql", f"<SqlExpression>{escape(rule.sql)}</SqlExpression>"
     else:
-        rule = f'<Filter i:type="CorrelationFilter"><Label>{escape(subject)}</Label></Filter>'
-    return "Rule", f'{rule}<Action i:type="EmptyRuleAction"/>'
+        kind, fields = "Correlation", f"<Label>{escape(rule.subjects[0])}</Label>"
+    action = '<Action i:type="EmptyRuleAction"/>'
+    return "Rule", f'<Filter i:type="{kind}Filter">{fields}</Filter>{action}'
 
 
 def _entry(name, kind, fields):

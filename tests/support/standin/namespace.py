@@ -5,7 +5,19 @@ import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from tests.support.standin.keys import is_genuine
+from tests.support.standin.keys import check_token
+
+CREDITS = {"sends": 1, "peeks": 1, "management": 10}
+"""What a request costs. Each rule that a message meets, and each delivery, costs one more."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    subjects: tuple | None = None  # None takes all.
+    sql: str | None = None  # A correlation filter has none.
+
+    def takes(self, subject):
+        return self.subjects is None or subject in self.subjects
 
 
 @dataclass
@@ -16,11 +28,27 @@ class Subscription:
     created: float
     accessed: float = 0
     last_arrival: float = 0
-    rules: dict = field(default_factory=lambda: {"$Default": None})  # A subject; None takes all.
+    rules: dict = field(default_factory=lambda: {"$Default": Rule()})
     messages: deque = field(default_factory=deque)  # Of (expiry, encoded message).
+    size: int = 0
+
+    def add(self, expiry, encoded):
+        self.messages.append((expiry, encoded))
+        self.size += len(encoded)
+
+    def take(self):
+        expiry, encoded = self.messages.popleft()
+        self.size -= len(encoded)
+        return expiry, encoded
 
     def drop_expired(self, now):
-        self.messages = deque(entry for entry in self.messages if entry[0] > now)
+        while self.messages and self.messages[0][0] <= now:
+            self.take()
+
+    def subjects(self):
+        """What its rules take between them; None is all."""
+        rules = self.rules.values()
+        return [subject for rule in rules for subject in rule.subjects or [None]]
 
 
 @dataclass
@@ -32,19 +60,37 @@ class Namespace:
     deny_management: bool = False
     reject_key: bool = False
     basic_tier: bool = False
+    token_failures: deque = field(default_factory=deque)  # The statuses of the next token checks.
+    max_subscriptions: int = 2000
+    max_topic_bytes: int = 2**30
+    credits_per_second: float = math.inf
+    second: int = 0
+    spent: int = 0  # Credits, in that second.
 
     def now(self):
         return time.time() + self.skipped
 
-    def admits(self, token):
-        return not self.reject_key and is_genuine(token)
+    def grant(self, token, url):
+        return check_token("wrong" if self.reject_key else token, url)
 
     def is_busy_for(self, kind):
-        if self.busy[kind] <= 0:
+        """If it is not, the request is charged."""
+        self.spend(0)
+        if self.busy[kind] <= 0 and self.spent < self.credits_per_second:
+            self.spend(CREDITS[kind])
             return False
         self.busy[kind] -= 1
         self.counts["throttled"] += 1
         return True
+
+    def spend(self, cost):
+        if (second := int(self.now())) != self.second:
+            self.second, self.spent = second, 0
+        self.spent += cost
+        self.counts["credits"] += cost
+
+    def size(self, topic):
+        return sum(each.size for each in self.topics[topic].values())
 
     def subscription(self, topic, name):
         return self.topics.get(topic, {}).get(name)
@@ -58,9 +104,10 @@ class Namespace:
         self.counts["sends"] += 1
         now, takers = self.now(), []
         for name, subscription in self.topics[topic].items():
-            if any(rule in (None, subject) for rule in subscription.rules.values()):
+            self.spend(len(subscription.rules))
+            if any(rule.takes(subject) for rule in subscription.rules.values()):
                 expiry = now + min(life or math.inf, subscription.life)
-                subscription.messages.append((expiry, encoded))
+                subscription.add(expiry, encoded)
                 subscription.last_arrival = now
                 takers.append(name)
         return takers

@@ -9,6 +9,7 @@ import socket
 import ssl
 import sys
 import traceback
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
@@ -70,6 +71,7 @@ class Server:
         print("null", flush=True)
         while os.getppid() == self._parent:
             await asyncio.sleep(1)
+            self.broker.detach_expired()
             self.namespace.expire(self.broker.attached())
         os._exit(0)
 
@@ -144,6 +146,9 @@ class Server:
     def throttle(self, kind, count):
         self.namespace.busy[kind] = count
 
+    def fail_token_checks(self, statuses):
+        self.namespace.token_failures = deque(statuses)
+
     def drop_links(self, how):
         self.broker.drop_links(how)
 
@@ -177,7 +182,8 @@ class Server:
             "connections": len(self.broker.peers),
             "topics": sorted(topics),
             "subscriptions": {name: len(each.messages) for name, each in chosen.items()},
-            "filters": {name: list(each.rules.values()) for name, each in chosen.items()},
+            "filters": {name: each.subjects() for name, each in chosen.items()},
+            "rules": {name: len(each.rules) for name, each in chosen.items()},
         }
 
 
