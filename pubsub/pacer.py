@@ -21,9 +21,9 @@ _FULL_RATE = 2000.0
 """Requests a second. This is Azure's limit for a queue, so a stray refusal costs little."""
 _LEAST_RATE = 4.0
 _LEAST_RATE_AFTER_BURST = 40.0
-_CUT = 0.93
-_GROWTH = 1.004
-_STEP = 0.04
+_CUT = 0.92
+_GROWTH = 1.003
+_STEP = 0.03
 """Added to the rate beside the growth, so that a slow process catches up with the fast ones."""
 _RECOVER_AFTER = 3.0
 _TIMER_SLACK = 0.01

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import sys
 import threading
 from _thread import LockType
 from collections.abc import Callable, Coroutine
@@ -12,6 +11,7 @@ from contextvars import Context
 from typing import Any, TypeVar
 
 from triggers._runtime.forks import PerProcess, never_finalize
+from triggers._runtime.native_threads import among_native_threads, start_native_thread
 from triggers._runtime.pool import ThreadPool, is_exiting
 
 T = TypeVar("T")
@@ -33,31 +33,23 @@ def _start_loop() -> asyncio.AbstractEventLoop:
 
     def make_and_run() -> None:
         try:
-            made.set_result(_new_loop())  # gevent's selector works only on the thread that made it.
+            loop = _new_loop()  # gevent's selector works only on the thread that made it.
         except Exception as error:
             made.set_exception(error)
         else:
-            made.result().run_forever()
+            made.set_result(loop)
+            loop.run_forever()
 
     try:
-        _start_native_thread(make_and_run)
+        start_native_thread(make_and_run, "wakeq-loop")
     except RuntimeError:
         if not is_exiting():
             raise
         loop = _new_loop()
         run_on_demand[loop] = functools.partial(_run_on_this_thread, loop, threading.Lock())
         return loop
-    return made.result()
-
-
-def _start_native_thread(run: Callable[[], None]) -> None:
-    # gevent turns threads into greenlets. asyncio keeps one running loop for each native thread, so
-    # a loop in a greenlet would make all the program's other greenlets look like async code.
-    monkey = sys.modules.get("gevent.monkey")
-    if monkey and monkey.is_module_patched("threading"):
-        monkey.get_original("_thread", "start_new_thread")(run, ())
-    else:
-        threading.Thread(target=run, name="wakeq-loop", daemon=True).start()
+    with among_native_threads():
+        return made.result()
 
 
 def _run_on_this_thread(
@@ -99,7 +91,8 @@ def block_on(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | Non
 def _result(future: Future[T], loop: asyncio.AbstractEventLoop, timeout: float | None = None) -> T:
     if run_until_done := run_on_demand.get(loop):
         run_until_done(future)
-    return future.result(timeout)
+    with among_native_threads():
+        return future.result(timeout)
 
 
 def call_on(
