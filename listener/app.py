@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar, Unpack, overload
 
@@ -17,6 +18,7 @@ from listener.options import (
     default_rule,
     whole_number,
 )
+from listener.rules.wake import State
 from listener.service import Plan, QueuePlan, Service, create_task_that_cannot_exit
 from listener.signature import Batching, Handler, Outputs, Registrar
 from listener.state import QueueState
@@ -30,7 +32,12 @@ from triggers._runtime.lifecycle import run_until_signalled
 from triggers._runtime.loop_thread import running_loop
 from triggers._runtime.tasks import OnError
 from triggers._runtime.user_code import FiberLike
+from triggers._runtime.log import get_logger
+from triggers._runtime.text import describe
+from triggers.errors import WakeqError
 from triggers.observers import Observer, ObserverCaller, ObserverSet, Subscription
+
+log = get_logger("wakeq.listener")
 
 T = TypeVar("T")
 Out = TypeVar("Out")
@@ -69,6 +76,7 @@ class Listener:
         self._service: Service | None = None
         """The latest run, which keeps its totals after it has ended."""
         self._stop_on_start = False
+        self._error: str | None = None
 
     @overload
     def on(
@@ -103,7 +111,7 @@ class Listener:
             raise TypeError(f"output must be a Queue, not {type(output).__name__}")
         if not (serial_by is None or callable(serial_by)):
             raise TypeError(f"serial_by must be a function from an item to a key: {serial_by!r}")
-        plan, checked = self._plan_for(queue), HandlerOptions.checked(**options)
+        plan, checked = self._plan_for(queue), HandlerOptions.checked(queue.format, **options)
         return Registrar(
             lambda fn: self._set_handler(plan, queue, Handler(fn, output, serial_by), checked)
         )
@@ -121,7 +129,7 @@ class Listener:
         `concurrency` counts lists, and is 4 unless given.
         """
         options.setdefault("concurrency", 4)
-        plan, checked = self._plan_for(queue), HandlerOptions.checked(**options)
+        plan, checked = self._plan_for(queue), HandlerOptions.checked(queue.format, **options)
         batching = Batching(whole_number(size, "size", 100_000), seconds(max_wait, "max_wait"))
         return Registrar(
             lambda fn: self._set_handler(plan, queue, Handler(fn, batching=batching), checked)
@@ -152,7 +160,7 @@ class Listener:
     def __getitem__(self, queue: Queue[T]) -> "QueueListener[T]":
         plan = self._plan_for(queue)
         return self._queue_listeners.setdefault(
-            queue.name, QueueListener(plan, self._plan.lock, lambda: self._service)
+            queue.name, QueueListener(plan, self._plan.lock, lambda: self._service, lambda: self._error)
         )
 
     @property
@@ -184,24 +192,39 @@ class Listener:
 
         async def serve() -> None:
             asyncio.get_running_loop().set_task_factory(create_task_that_cannot_exit)
-            await self.serve()
+            await self._serve(self.describe().read_settings, lambda error: None)
 
         run_until_signalled(serve, self.stop)
 
     async def serve(self) -> None:
         """Serve until `stop` or cancellation. Raises `ConfigurationError` if it never can."""
-        await self.serve_with(self.describe().read_settings(), lambda error: None)
+        self._check_not_running()
+        try:
+            await self._serve(self.describe().read_settings, lambda error: None)
+        except Exception as error:
+            # This is often a task that nobody awaits until the program ends.
+            trace = None if isinstance(error, WakeqError) else error
+            log.error("The listener is not running: %s", describe(error), exc_info=trace)  # noqa: TRY400
+            raise
 
     async def serve_with(self, settings: Settings, on_handler_error: OnError) -> None:
         """`serve` for the test kit, which brings its own storage and hears of each failure."""
-        if self._running:
-            raise RuntimeError("this listener is already running")
-        self.describe().check()
-        self._service = service = Service(self._plan, settings, on_handler_error)
-        if self._stop_on_start:
-            self._stop_on_start = False
-            service.stop()
-        await service.run()
+        await self._serve(lambda: settings, on_handler_error)
+
+    async def _serve(self, read_settings: Callable[[], Settings], on_handler_error: OnError) -> None:
+        self._check_not_running()
+        self._error = None
+        try:
+            settings = read_settings()
+            self.describe().check()
+            self._service = service = Service(self._plan, settings, on_handler_error)
+            if self._stop_on_start:
+                self._stop_on_start = False
+                service.stop()
+            await service.run()
+        except Exception as error:
+            self._error = describe(error)
+            raise
 
     def stop(self) -> None:
         """Begin to shut down, from any thread. `run` or `serve` returns when that is done."""
@@ -237,6 +260,10 @@ class Listener:
         service = self._service
         return None if service is None or service.has_ended else service
 
+    def _check_not_running(self) -> None:
+        if self._running:
+            raise RuntimeError("this listener is already running")
+
     @cached_property
     def _own_publisher(self) -> Publisher:
         return Publisher(**self._options)
@@ -245,7 +272,7 @@ class Listener:
         if not isinstance(queue, Queue):
             raise TypeError(f"expected a Queue, not {type(queue).__name__}")
         plans = self._plan.queues
-        return plans.get(queue.name) or plans.setdefault(queue.name, QueuePlan(queue))
+        return plans.get(queue.name) or plans.setdefault(queue.name, QueuePlan(queue, HandlerOptions.checked(queue.format)))
 
     def _set_handler(
         self, plan: QueuePlan, queue: Queue[Any], handler: Handler, options: HandlerOptions
@@ -267,9 +294,10 @@ class QueueListener(Generic[T]):
     """What `app[queue]` gives. Any thread may use it, before or while the listener runs."""
 
     def __init__(
-        self, plan: QueuePlan, lock: threading.Lock, get_service: Callable[[], Service | None]
+        self, plan: QueuePlan, lock: threading.Lock, get_service: Callable[[], Service | None], get_error: Callable[[], str | None]
     ) -> None:
         self._plan, self._lock, self._get_service = plan, lock, get_service
+        self._get_error = get_error
 
     @property
     def queue(self) -> Queue[T]:
@@ -305,7 +333,9 @@ class QueueListener(Generic[T]):
 
     def query_state(self) -> QueueState:
         service, name = self._get_service(), self.queue.name
-        return service.queue_state(name) if service else QueueState(name)
+        state = service.queue_state(name) if service else QueueState(name)
+        error = self._get_error()
+        return replace(state, state=State.FAILED, error=error) if error else state
 
     def describe(self) -> QueueDescription:
         handler = self._plan.handler

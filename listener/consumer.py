@@ -20,6 +20,9 @@ from listener import telemetry
 from listener.handler import CallChain
 from listener.hooks import QueueHooks
 from listener.isolation import CrashIsolation
+from listener.lag import LoopLag
+from listener.uncovered import UncoveredPublishes
+from listener.poison import store_dead_letter
 from listener.options import ReadOptions
 from listener.rules import outcome
 from listener.rules.outcome import Action, Deferral, Failure, Outcome, Piece, Progress, Release
@@ -67,6 +70,7 @@ class Consumer(Reader):
         connection: Connection,
         chain: CallChain,
         hooks: QueueHooks,
+        uncovered: UncoveredPublishes,
         read_options: ReadOptions,
         isolation: CrashIsolation,
         on_error: OnError,
@@ -74,7 +78,8 @@ class Consumer(Reader):
     ) -> None:
         self.chain, self.hooks, self.options = chain, hooks, chain.options
         self.queue, self.client = chain.queue, connection.queue_client(chain.queue)
-        self._connection, self._isolation = connection, isolation
+        self.connection, self._isolation = connection, isolation
+        self.uncovered, self.lag = uncovered, LoopLag(self.queue.name, self.options.lease)
         self._batch_size = read_options.batch_size
         self._loop, self._context = asyncio.get_running_loop(), copy_context()
         self.watcher = QueueWatcher(self.client, self, read_options, self.options, on_error)
@@ -134,7 +139,7 @@ class Consumer(Reader):
         self._last_read_at = monotonic()
         if not self._ticking:
             self._ticking = True
-            self._background.spawn(self._tick())
+            self._background.spawn(self._tick(self._last_read_at))
         await asyncio.sleep(0)  # Handlers start before the next read is prepared.
         return Found.WORK
 
@@ -155,6 +160,10 @@ class Consumer(Reader):
     def on_change(self) -> None:
         while self._lost and self.watcher.state is State.ASLEEP:  # They will not come back.
             self._forget(next(iter(self._lost)))
+        if self.watcher.state is State.ASLEEP:
+            self.chain.failure_log.log_counts()
+        else:
+            self.chain.failure_log.log_counts_if_due()
 
     @property
     def _keeps_order(self) -> bool:
@@ -174,7 +183,7 @@ class Consumer(Reader):
     def _take(self, shard: int, message: Message, asked_at: float) -> "LeasedMessage | None":
         unreadable = None
         try:
-            pack = wire.decode(message)
+            pack = wire.decode(message, self.queue)
         except Unreadable as error:
             pack, unreadable = wire.verbatim(message), error
         except NewerFormat as error:
@@ -199,6 +208,9 @@ class Consumer(Reader):
     def _admit(self, message: "LeasedMessage") -> None:
         action, progress = message.triage(), message.progress
         is_bare_suspect = message.is_bare and action is not Action.RUN
+        if self.options.retry_for is not None:
+            time_left = outcome.retry_time_left(progress.pack, self.options, wall_time())
+            progress.is_overdue = not time_left
         self._last_bare_suspect = message if is_bare_suspect else None
         if action is Action.DEAD:
             progress.finish_unrun(Failure(_CRASHED, final=True, ran=False))
@@ -206,20 +218,29 @@ class Consumer(Reader):
             progress.finish_unrun(Release(math.ceil(progress.size / outcome.WIDEST_SPLIT)))
         elif self._stopping:
             progress.finish_unrun(Release())
+        elif is_bare_suspect and self._could_die_unrun(message):
+            message.needs_copy = True
+            progress.finish_unrun(Release())
         elif action is Action.RUN_AS_SUSPECT:
             self._waiting_suspects[message] = None
             self._background.spawn(self._run_suspect(message))
-        elif action is Action.NOTE_AND_RUN or progress.pack.blob or self._must_wait():
+        elif action is Action.NOTE_AND_RUN or message.needs_preparing or self._must_wait():
             self._preparing[message] = None
             self._background.spawn(self._prepare_and_run(message, action))
         else:
             self._runner.add(progress)
+
+    def _could_die_unrun(self, bare: "LeasedMessage") -> bool:
+        """If a suspect that is ahead of it kills the process, its last read will have been used."""
+        is_last = outcome.is_last_bare_read(bare.progress.pack, self.options.max_attempts)
+        return is_last and bool(self._waiting_suspects)
 
     def _must_wait(self) -> bool:
         return self._isolation.one_runs_alone or (self._keeps_order and bool(self._preparing))
 
     async def _prepare_and_run(self, message: "LeasedMessage", action: Action) -> None:
         async with self._in_order:
+            await message.outlast_expiry()
             await self._isolation.before_other_work()
             if action is Action.NOTE_AND_RUN:
                 await message.write_notes()
@@ -237,6 +258,9 @@ class Consumer(Reader):
             )
             del self._waiting_suspects[message]
             self._preparing[message] = None
+            while any(other.is_being_copied for other in self.leased.values()):
+                await self._message_ended.wait()
+            await message.outlast_expiry()
             has_notes = await message.note_start_as_suspect(slots, alone)
             await self._run(message, may_run=has_notes)
             self._runner.policy.flush()
@@ -269,20 +293,25 @@ class Consumer(Reader):
 
     # While messages are leased
 
-    async def _tick(self) -> None:
+    async def _tick(self, last_tick: float) -> None:
         runner = self._runner
         # Releasing would undo the order, or cost a bare message an attempt.
         may_release = not self._keeps_order and self.queue.format == "wakeq"
         while self.leased:
-            await asyncio.sleep(_TICK)
-            self._room_changed()
+            await asyncio.sleep(last_tick + _TICK - monotonic())
             now = monotonic()
+            held_since = next((message.leased_at for message in self.leased.values()), last_tick)
+            self.lag.observe(now, now - last_tick - _TICK, held_since)
+            last_tick = now
+            self.chain.failure_log.log_counts_if_due()
+            self._room_changed()
             if may_release and runner.is_full and now - self._last_read_at >= _RELEASE_AFTER:
                 excess = self._prefetch.excess(len(runner.waiting))
                 runner.release(excess, self._prefetch.piece_size)
             for message in self.leased.values():
                 message.renew_or_save_if_due(now)
         self._ticking = False
+        self.lag.end()
 
     def _room_changed(self) -> None:
         self._measure_rate()
@@ -314,13 +343,17 @@ class Consumer(Reader):
         self._lost.pop(message, None)
         self._bytes += message.bytes
 
+    def on_copied(self, message: "LeasedMessage", original_id: str) -> None:
+        if self._by_id.get((message.shard, original_id)) is message:
+            self._by_id[message.shard, message.id] = self._by_id.pop((message.shard, original_id))
+
     def on_blob_loading(self, size: int) -> None:
         self._blob_bytes += size
 
     def on_requeued(self, shard: int, piece: Piece) -> None:
         self.watcher.expect(shard, piece.delay)
         if piece.cause is Release:
-            self._connection.sender(self.queue).announce(shard, len(piece.pack))
+            self.connection.sender(self.queue).announce(shard, len(piece.pack))
 
     def on_lease_ended(self, message: "LeasedMessage", *, may_come_back: bool) -> None:
         del self.leased[message.progress]
@@ -387,11 +420,14 @@ class Consumer(Reader):
         if self._runner.busy_slots:
             log.warning("Queue %r stopped with handlers still running", self.queue.name)
             await self._runner.cancel()
+        self.uncovered.give_up()
         for message in self.leased.values():
             message.settle_now()
         await self.requests.join(_SETTLE_TIMEOUT_AT_STOP)
         await self.requests.cancel()
         await self._background.cancel()
+        self.lag.end()
+        self.chain.failure_log.log_counts()
 
 
 class Lease(Enum):
@@ -415,7 +451,12 @@ class LeasedMessage:
         self.progress = Progress(pack, consumer.on_progress)
         self.is_bare = consumer.queue.format != "wakeq" and wire.is_bare(message)
         """Consumers that are not wakeq must be able to read it, so it takes no notes."""
-        self._bare_text = message.text if self.is_bare else None
+        self._expires_at = None if message.expires_in is None else asked_at + message.expires_in
+        self.needs_copy = self._expires_at is not None
+        """What is put back must be a new message, because an update keeps expiry and read count."""
+        self.needs_preparing = bool(pack.blob) or self.needs_copy
+        self._text = message.text if self.is_bare or self.needs_copy else None
+        self._publish_failures = consumer.uncovered.failures
         self._one_request = asyncio.Lock()
         self._saved = self._counted = 0
         """So many of the finished items have had their outcomes stored, and added to the totals."""
@@ -424,6 +465,10 @@ class LeasedMessage:
         self._all_succeeded = True
         self._reads: int
         self._begin_lease(message, asked_at)
+
+    @property
+    def is_being_copied(self) -> bool:
+        return self.needs_copy and self.progress.is_complete
 
     def triage(self) -> Action:
         triage = outcome.triage_bare if self.is_bare else outcome.triage
@@ -434,7 +479,9 @@ class LeasedMessage:
         if message.reads <= self._reads:  # This answer is older than the lease that is held.
             return self._lease is not Lease.LOST
         handed_back = self._lease is Lease.SETTLING and self.is_bare
-        if handed_back or not outcome.unexplained_reads(pack, message.reads):
+        # A copy that was stored under a lease has had no read.
+        is_our_copy = not self._reads and message.reads == 1 and self._lease is not Lease.SETTLING
+        if handed_back or not (is_our_copy or outcome.unexplained_reads(pack, message.reads)):
             return False
         self._pack.reads = message.reads - 1
         if self._lease is Lease.LOST:
@@ -448,6 +495,11 @@ class LeasedMessage:
         return True
 
     # Before its items run
+
+    async def outlast_expiry(self) -> None:
+        """If it expires soon, renew it now, which moves it to a lasting copy."""
+        if self._may_expire():
+            await self._renew()
 
     async def write_notes(self) -> bool:
         """Put its counters in the message, so that a crash from now on is counted rightly.
@@ -499,11 +551,35 @@ class LeasedMessage:
         began, lease = monotonic(), self._consumer.options.lease
 
         async def update(receipt: str) -> None:
+            if self._may_expire():
+                return await self._move_to_lasting_copy()
             fresh = await self._client.update(self.shard, self.id, receipt, lease, text)
             if self._receipt == receipt:
                 self._receipt, self._renew_at = fresh, began + _RENEW_AFTER * lease
+            return None
 
         await self._with_receipt(update)
+
+    def _may_expire(self) -> bool:
+        expires_at, lease = self._expires_at, self._consumer.options.lease
+        return expires_at is not None and outcome.may_expire(expires_at, monotonic(), lease)
+
+    async def _move_to_lasting_copy(self) -> None:
+        """Carry on with a leased copy that never expires, and delete the original."""
+        began, lease = monotonic(), self._consumer.options.lease
+        self._pack.reads = 0
+        text = (None if self.is_bare else self._text_with_notes()) or self._text
+        assert text is not None
+        copy = await self._client.put_leased(self.shard, text, lease)
+        original_id, original_receipt = self.id, self._receipt
+        self.id, self._receipt, self._reads = copy.id, copy.receipt, copy.reads
+        self._renew_at = began + _RENEW_AFTER * lease
+        self._expires_at, self.needs_copy = None, False
+        self._consumer.on_copied(self, original_id)
+        # At worst the original runs again, and that must not hold up the copy's renewals.
+        with contextlib.suppress(LeaseLost, Unavailable, TimeoutError):
+            async with asyncio.timeout_at(self._renew_at):
+                await self._client.delete(self.shard, original_id, original_receipt)
 
     # As they finish
 
@@ -535,6 +611,11 @@ class LeasedMessage:
         newly_finished = finished[self._saved :]
         self._add_to_totals(finished)
         outcomes = _outcomes_of(progress, newly_finished)
+        uncovered = self._consumer.uncovered
+        if uncovered.pending:
+            await uncovered.wait()
+        if uncovered.failures != self._publish_failures:
+            outcomes = dict.fromkeys(newly_finished, Release()) | outcomes
         if is_last:
             outcomes.update(dict.fromkeys(_not_among(finished, progress.size), Release()))
         if progress.outputs:
@@ -542,7 +623,7 @@ class LeasedMessage:
         pieces, kept = [], None
         if outcomes:
             self._all_succeeded = False
-            pieces = outcome.divide(self._pack, outcomes, self._consumer.options, wall_time())
+            pieces = outcome.divide(progress, outcomes, self._consumer.options, wall_time())
             kept = self._keep_in_place(pieces) if is_last else None
         for first in range(0, len(pieces), _PIECES_AT_ONCE):
             await all_of([self._store(piece) for piece in pieces[first : first + _PIECES_AT_ONCE]])
@@ -573,7 +654,7 @@ class LeasedMessage:
     def _keep_in_place(self, pieces: list[Piece]) -> tuple[Piece, str | None] | None:
         """Take out a piece that this message can become, which saves a request, with its text."""
         piece = pieces[-1]
-        if piece.pack.death:
+        if piece.pack.death or self.needs_copy:
             return None
         if self.is_bare:
             # Its next read would count as an attempt, so a deferral needs a fresh copy.
@@ -586,16 +667,18 @@ class LeasedMessage:
         if self._lease is not Lease.HELD:
             raise LeaseLost("the lease was lost while the outcomes were being stored")
         if piece.pack.death:
-            await self._client.put_pack(POISON, piece.pack)
+            await store_dead_letter(consumer.connection, self._client, piece.pack)
             # Hooks run before the message is deleted, so a crash repeats them and skips none.
             for letter in letters_in(consumer.queue.name, piece.pack):
                 consumer.totals.dead_letters += 1
+                consumer.chain.failure_log.dead_letter(letter)
                 await consumer.hooks.dead_letter(letter)
+            await consumer.uncovered.wait()
             return
         if not self.is_bare:
             await self._client.put_pack(self.shard, piece.pack, piece.delay)
         else:
-            copy = EncodedPack(piece.pack, self._bare_text)
+            copy = EncodedPack(piece.pack, self._text)
             await self._client.put(self.shard, copy, piece.delay)
         consumer.on_requeued(self.shard, piece)
 
@@ -633,7 +716,10 @@ class LeasedMessage:
 
     def _begin_lease(self, message: Message, asked_at: float) -> None:
         self._receipt, self._reads = message.receipt, message.reads
+        self.leased_at = asked_at
         self._renew_at = asked_at + _RENEW_AFTER * self._consumer.options.lease
+        if self.needs_copy and self._may_expire():
+            self._renew_at = asked_at
         self._lease, self.progress.lease_is_lost = Lease.HELD, False
         self._consumer.on_leased(self)
 
@@ -664,9 +750,10 @@ class LeasedMessage:
         except (LeaseLost, Unavailable, StorageFull) as error:
             if self._lease in (Lease.HELD, Lease.SETTLING):
                 self._consumer.totals.lost_leases += 1
+                cause = self._consumer.lag.cause_of_loss(monotonic()) or error
                 log.warning(
                     "Lost the lease on message %s of queue %r, so its items may run again: %s",
-                    *(self.id, self._consumer.queue.name, error),
+                    *(self.id, self._consumer.queue.name, cause),
                 )
                 self._end_lease(Lease.LOST)
         except BaseException:

@@ -17,24 +17,22 @@ from types import CoroutineType
 from typing import Any, TypeVar
 
 from listener.delivery import Defer, Delivery, Middleware, Reject, Retry, running_delivery
+from listener.failure_log import FailureLog
 from listener.options import HandlerOptions
 from listener.outputs import OutputQueue
-from listener.rules.outcome import Deferral, Failure, NotRun, Outcome, Output, Progress, Release
+from listener.rules.outcome import Deferral, Failure, NotRun, Outcome, Output, Progress, Release, is_last_attempt
 from listener.signature import Handler
 from pubsub import tracing
 from pubsub.headers import NO_HEADERS, Headers, ReadOnlyHeaders, with_trace
 from pubsub.packing import own_id
 from pubsub.queue import Queue
 from triggers._runtime import forks
-from triggers._runtime.log import get_logger
 from triggers._runtime.loop_thread import block_on
 from triggers._runtime.tasks import OnError
 from triggers._runtime.text import describe
 from triggers._runtime.user_code import UserCode
 from triggers.errors import ConfigurationError
 from triggers.observers import ObserverCaller
-
-log = get_logger("wakeq.listener")
 
 R = TypeVar("R")
 Entry = tuple[Progress, int, tuple[Any, Hashable] | None]
@@ -43,7 +41,11 @@ Link = Callable[["Run"], Awaitable[None]]
 
 
 class Undecodable(Exception):
-    """The item is not of the queue's type."""
+    """The item is not of the queue's type, and no listener is likely to think otherwise."""
+
+
+class NotDecoded(Exception):
+    """The item could not be decoded here and now, but a later attempt may succeed."""
 
 
 class HandlerTimeout(TimeoutError):
@@ -79,7 +81,7 @@ class Run:
         for entry in taken:
             try:
                 self.items.append(chain.decode(entry))
-            except (NotRun, Undecodable) as error:
+            except (NotRun, Undecodable, NotDecoded) as error:
                 self.entries = [other for other in self.entries if other is not entry]
                 chain.fail([entry], error)
 
@@ -133,7 +135,7 @@ class CallChain:
     ) -> None:
         self.queue, self.handler, self.options, self.output = queue, handler, options, output
         self._middleware, self._user_code = middleware, user_code
-        self._on_handler_error = on_handler_error
+        self._on_handler_error, self.failure_log = on_handler_error, FailureLog(queue.name)
         self.pool, self.new_context = user_code.pool, user_code.context.copy
         self._loop, self._decode = asyncio.get_running_loop(), queue.codec.decode
         self._observers: Sequence[ObserverCaller] = ()
@@ -314,7 +316,13 @@ class CallChain:
                 return decoded[0]
             return self.new_context().run(self._decode, progress.pack.bodies[index])
         except (Exception, SystemExit) as error:
-            raise Undecodable(f"not of the queue's type: {describe(error)}") from error
+            if not isinstance(error, ValueError):
+                raise NotDecoded(f"validating the item raised {describe(error)}") from error
+            # What a typed publisher accepted may be meant for a newer listener.
+            failure = NotDecoded if progress.pack.typed else Undecodable
+            reason = f"not of the queue's type: {describe(error)}"
+        # Raised out here, so that no traceback shows the validation error, which quotes the item.
+        raise failure(reason)
 
     def is_stopping(self, progress: Progress, deadline: float) -> bool:
         return self.shutting_down or progress.lease_is_lost or self._loop.time() >= deadline
@@ -327,9 +335,10 @@ class CallChain:
         """
         if isinstance(error, Defer | NotRun):
             return 0
-        attempts = max(progress.pack.attempts for progress, _, _ in run.entries)
-        if isinstance(error, Retry | HandlerTimeout) and attempts + 1 < self.options.max_attempts:
-            return attempts
+        messages = {progress for progress, _, _ in run.entries}
+        is_last = any(is_last_attempt(progress, self.options) for progress in messages)
+        if isinstance(error, Retry | HandlerTimeout) and not is_last:
+            return max(progress.pack.attempts for progress in messages)
         return math.inf
 
     def fail(self, entries: Sequence[Entry], error: BaseException) -> None:
@@ -338,8 +347,7 @@ class CallChain:
             progress, index, _ = entries[0]
             which = f"Item {progress.pack.ids[index]!r}"
             which = which if len(entries) == 1 else f"A batch of {len(entries)} items"
-            about = which, self.queue.name, progress.pack.attempts + 1
-            log.warning("%s of queue %r failed on attempt %d", *about, exc_info=error)
+            self.failure_log.failure(which, progress.pack.attempts + 1, error)
             self._on_handler_error(error)
         for progress, index, _ in entries:
             progress.finish_with(outcome, index)

@@ -59,7 +59,6 @@ class QueueHooks:
             self._calls.spawn(call(hook))
 
     async def dead_letter(self, letter: DeadLetter) -> None:
-        log.error("Item %r of queue %r is dead: %s", letter.id, self._queue, letter.reason)
         for hook in self._on_dead_letter:
             await self._call_dead_letter_hook(hook, letter)
 

@@ -14,6 +14,11 @@ from triggers._runtime.clock import Duration, seconds
 WorkerRule = Callable[[int], int]
 """From a queue's depth, in items, to a number of workers."""
 
+_NO_LIMIT = 10**9
+_ATTEMPTS = 25
+_BARE_ATTEMPTS = 9
+"""In a bare queue a crash looks like any attempt, so there are fewer, with faster-growing waits."""
+
 
 def default_rule(depth: int) -> int:
     """A worker reads 32 messages a request, so a few keep any number of handlers busy."""
@@ -28,9 +33,9 @@ def table_rule(below: Mapping[int, int], otherwise: int) -> WorkerRule:
     return lambda depth: next((workers for limit, workers in steps if depth < limit), otherwise)
 
 
-def whole_number(value: object, name: str, most: int = 10**9) -> int:
+def whole_number(value: object, name: str, most: int = _NO_LIMIT) -> int:
     if type(value) is not int or not 1 <= value <= most:
-        bounds = "at least 1" if most == 10**9 else f"from 1 to {most:,}"
+        bounds = "at least 1" if most == _NO_LIMIT else f"from 1 to {most:,}"
         raise ValueError(f"{name} must be a whole number, {bounds}, not {value!r}")
     return value
 
@@ -70,6 +75,7 @@ class HandlerArguments(TypedDict, total=False):
     concurrency: int
     lease: Duration
     max_attempts: int
+    retry_for: Duration | None
     timeout: Duration | None
     retry_delay: Duration
     max_retry_delay: Duration
@@ -85,28 +91,51 @@ class HandlerOptions:
     concurrency: int
     lease: int
     max_attempts: int
+    retry_for: float | None
     timeout: float | None
     retry: Backoff
+    doublings: int
+    """How often the wait doubles from one retry to the next."""
     poll: float | None
     workers: WorkerRule | None
     middleware: tuple[Middleware, ...]
 
     @classmethod
-    def checked(cls, **given: Unpack[HandlerArguments]) -> Self:
+    def checked(cls, format: str = "wakeq", /, **given: Unpack[HandlerArguments]) -> Self:
+        """`format` is the queue's."""
         if unknown := given.keys() - HandlerArguments.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         timeout, poll, workers = given.get("timeout"), given.get("poll"), given.get("workers")
         first = seconds(given.get("retry_delay", 2), "retry_delay", most=MAX_VISIBILITY)
-        longest = given.get("max_retry_delay", max(300, first))
+        longest = given.get("max_retry_delay", max(3600, first))
+        retry_for, attempts, doublings = given.get("retry_for"), _ATTEMPTS, 1
+        if retry_for is not None:
+            _check_retry_for(format, has_count="max_attempts" in given)
+            attempts = _NO_LIMIT
+        elif format != "wakeq" and "max_attempts" not in given:
+            attempts, doublings = _BARE_ATTEMPTS, 2
         return cls(
             whole_number(given.get("concurrency", 32), "concurrency", 10_000),
             math.ceil(seconds(given.get("lease", 30), "lease", least=1, most=MAX_VISIBILITY)),
-            whole_number(given.get("max_attempts", 5), "max_attempts"),
+            whole_number(given.get("max_attempts", attempts), "max_attempts"),
+            None if retry_for is None else seconds(retry_for, "retry_for"),
             None if timeout is None else seconds(timeout, "timeout", least=0.001),
             Backoff(first, seconds(longest, "max_retry_delay", least=first, most=MAX_VISIBILITY)),
+            doublings,
             None if poll is None else seconds(poll, "poll", least=0.01),
             None if workers is None else _rule(workers),
             _middleware_list(given.get("middleware", ())),
+        )
+
+
+def _check_retry_for(format: str, *, has_count: bool) -> None:
+    if has_count:
+        raise ValueError("give retry_for or max_attempts, not both: each says when retries end")
+    if format != "wakeq":
+        raise ValueError(
+            f"retry_for cannot be used with format={format!r}: such messages cannot record a "
+            "crash, so an item that kills its process would do so for all that time. "
+            "Give max_attempts and retry_delay"
         )
 
 

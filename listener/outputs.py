@@ -63,6 +63,7 @@ class OutputQueue:
         """Store these and wait, through any outage of the bus, until a trigger covers them."""
         ids, bodies, headers = map(list, zip(*outputs, strict=True))
         pack = Pack(ids, wall_time(), bodies, headers if any(headers) else None)
+        pack.typed = self._queue.is_typed
         await self._connection.sender(self._queue).send(pack)
 
     async def _collect_async(self, values: AsyncIterator[object], chunk: "_Chunk") -> None:

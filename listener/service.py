@@ -1,6 +1,7 @@
 """One run of a listener: start-up hooks, a consumer for each queue, and shut-down hooks."""
 
 import asyncio
+import copy
 import sys
 import threading
 from collections import Counter
@@ -18,6 +19,9 @@ from listener.hooks import QueueHooks
 from listener.isolation import CrashIsolation
 from listener.options import HandlerOptions, ReadOptions
 from listener.outputs import OutputQueue
+from listener.rules.wake import State
+from listener.uncovered import UncoveredPublishes
+from pubsub.sender import on_uncovered
 from listener.signature import Handler
 from listener.state import Link, QueueState
 from pubsub import wire
@@ -44,8 +48,8 @@ class QueuePlan:
     """All that has been declared for one queue."""
 
     queue: Queue[Any]
+    options: HandlerOptions
     handler: Handler | None = None
-    options: HandlerOptions = field(default_factory=HandlerOptions.checked)
     observers: tuple[ObserverCaller, ...] = ()
     empty_hooks: list[Callable[[int], object]] = field(default_factory=list)
     work_hooks: list[Callable[[], object]] = field(default_factory=list)
@@ -131,7 +135,7 @@ class Service:
         link: Link = "up" if watcher.link_is_up and not self.has_ended else "down"
         return QueueState(
             name,
-            watcher.state,
+            State.STOPPED if self.has_ended else watcher.state,
             link if self._connection.bus else "none",
             watcher.depth,
             watcher.depth_items,
@@ -203,7 +207,10 @@ class Service:
             output = OutputQueue(plan.handler.output, connection, on_error)
             connection.open_early()
         middleware = [*self._plan.middleware, *plan.options.middleware]
-        calling = self._user_code, self._on_handler_error
+        uncovered, user_code = UncoveredPublishes(), copy.copy(self._user_code)
+        user_code.context = user_code.context.copy()
+        user_code.context.run(on_uncovered.set, uncovered.add)
+        calling = user_code, self._on_handler_error
         chain = CallChain(plan.queue, plan.handler, plan.options, middleware, output, *calling)
         dead_letter_hooks = self._plan.dead_letter_hooks
         hooks = QueueHooks(name, plan.empty_hooks, plan.work_hooks, dead_letter_hooks, *calling)
@@ -211,6 +218,7 @@ class Service:
             connection,
             chain,
             hooks,
+            uncovered,
             self._plan.read_options,
             self._isolation,
             on_error,

@@ -21,7 +21,7 @@ class QueueState:
     """A snapshot that costs no request. Totals run from the start of `run` or `serve`."""
 
     queue: str
-    state: State = State.ASLEEP
+    state: State = State.STOPPED
     link: Link = "down"
     """Unless it is "up", the queue is polled."""
     depth: int = 0
@@ -39,3 +39,5 @@ class QueueState:
     """Attempts that failed."""
     dead_letters: int = 0
     lost_leases: int = 0
+    error: str | None = None
+    """Why the state is "failed"."""

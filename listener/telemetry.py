@@ -107,7 +107,8 @@ def _states() -> list[Observation]:
     def one_if_in(state: State) -> list[Observation]:
         return _gauge(lambda queue: int(queue.state is state), state=state.value)
 
-    return [observation for state in State for observation in one_if_in(state)]
+    running = State.ASLEEP, State.WORKING, State.WATCHING
+    return [observation for state in running for observation in one_if_in(state)]
 
 
 def _count(field: str) -> list[Observation]:

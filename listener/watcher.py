@@ -266,6 +266,9 @@ class QueueWatcher:
         counts = None
         try:
             counts = await self._client.count_all(wake.shards, search=request.search, timeout=0)
+            if wake.may_forget_shards(request, counts):
+                existing = wake.known_shards + len(await self._client.search(wake.known_shards))
+                counts = wake.forget_shards(request, counts, existing)
         except (Unavailable, StorageFull) as error:
             self._log_storage_state(error)
         else:

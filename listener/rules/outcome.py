@@ -5,8 +5,9 @@ process died, or its lease ran out. After two crashes it is a *suspect*.
 
 Invariants:
 - Every item that did not succeed is in exactly one piece, with its id and bytes unchanged.
-- A crash takes an item's last attempt only if it was the sole suspect running. If other work was
-  running too, that takes three such crashes, since any other item is a suspect after two.
+- A crash is blamed on an item only if it was the sole suspect running, and only a blame can kill.
+  That takes three, since any other item is a suspect after two crashes. It takes fewer only if
+  nothing else was running and the item has no attempt left.
 """
 
 import math
@@ -22,7 +23,9 @@ from pubsub.wire import MAX_PACK_ITEMS, Death, Pack
 
 WIDEST_SPLIT = 32
 _SUSPECT_AFTER_CRASHES = 2
-_SPARE_READS = 3
+_MOST_BLAMES = 3
+_EXPIRY_MARGIN = 300
+"""Seconds in which, after a crash, some listener can be expected to read a message again."""
 _SHARE_OF_SLOTS = {2: 2, 3: 8}
 """After this many crashes, suspects share the concurrency divided by this. Later, one slot."""
 
@@ -69,7 +72,16 @@ class Progress:
     An item's outcome or outputs are recorded before it joins `finished`, which it joins once.
     """
 
-    __slots__ = ("_on_news", "finished", "lease_is_lost", "outcomes", "outputs", "pack", "size")
+    __slots__ = (
+        "_on_news",
+        "finished",
+        "is_overdue",
+        "lease_is_lost",
+        "outcomes",
+        "outputs",
+        "pack",
+        "size",
+    )
 
     def __init__(self, pack: Pack, on_news: Callable[["Progress"], None]) -> None:
         """`on_news` is called when the last item has finished, and when some are released."""
@@ -78,6 +90,8 @@ class Progress:
         self.outcomes: dict[int, Outcome] = {}
         self.outputs: dict[int, list[Output]] = {}
         self.lease_is_lost = False
+        self.is_overdue = False
+        """It was past its `retry_for` when it was leased, so this is its last attempt."""
 
     @property
     def is_complete(self) -> bool:
@@ -128,6 +142,7 @@ def triage(pack: Pack, reads: int, max_attempts: int) -> Action:
     was_suspect = pack.crashes >= _SUSPECT_AFTER_CRASHES
     was_alone, slots = pack.alone, 1 if pack.alone else pack.suspects
     if pack.death:  # Someone is listening to the dead letters themselves.
+        pack.delay = max(0, round(pack.death.at - pack.enqueued))  # It was due when it died.
         pack.death, pack.attempts = None, 0
     pack.reads, pack.alone, pack.suspects = reads - 1, False, 0
     if slots or not was_suspect:  # A suspect that was still waiting for a slot caused no crash.
@@ -136,7 +151,8 @@ def triage(pack: Pack, reads: int, max_attempts: int) -> Action:
         return Action.SPLIT
     if crashes and slots == 1:
         pack.attempts += 1
-        if pack.attempts >= max_attempts + (0 if was_alone else _SUSPECT_AFTER_CRASHES):
+        pack.blames += 1
+        if pack.blames >= _MOST_BLAMES or (was_alone and pack.attempts >= max_attempts):
             return Action.DEAD
     elif crashes == len(pack) == 1 and not was_suspect and pack.attempts + 1 < max_attempts:
         pack.attempts += 1
@@ -154,7 +170,28 @@ def triage_bare(pack: Pack, reads: int, max_attempts: int) -> Action:
     pack.attempts = reads - 1
     if pack.attempts < max_attempts:
         return Action.RUN
-    return Action.RUN_AS_SUSPECT if pack.attempts < max_attempts + _SPARE_READS else Action.DEAD
+    return Action.RUN_AS_SUSPECT if pack.attempts < max_attempts + _MOST_BLAMES else Action.DEAD
+
+
+def is_last_bare_read(pack: Pack, max_attempts: int) -> bool:
+    """If it comes back once more it is dead, even if it never got to run."""
+    return pack.attempts + 1 >= max_attempts + _MOST_BLAMES
+
+
+def retry_time_left(pack: Pack, options: HandlerOptions, now: float) -> float:
+    """Seconds until its `retry_for` is over, which counts from when it was due."""
+    if options.retry_for is None:
+        return math.inf
+    return max(0, pack.enqueued + pack.delay + options.retry_for - now)
+
+
+def is_last_attempt(progress: Progress, options: HandlerOptions) -> bool:
+    return progress.is_overdue or progress.pack.attempts + 1 >= options.max_attempts
+
+
+def may_expire(expires_at: float, now: float, lease: float) -> bool:
+    """Whether a message could expire under a lease that begins now, or before it is found again."""
+    return expires_at < now + lease + _EXPIRY_MARGIN
 
 
 def suspect_slots(pack: Pack, options: HandlerOptions) -> int:
@@ -169,31 +206,32 @@ def _is_last_chance(pack: Pack, max_attempts: int) -> bool:
 
 
 def divide(
-    pack: Pack, outcomes: Mapping[int, Outcome], options: HandlerOptions, now: float
+    progress: Progress, outcomes: Mapping[int, Outcome], options: HandlerOptions, now: float
 ) -> list[Piece]:
     """Where the items that did not succeed must go."""
     pieces: list[Piece] = []
     released: defaultdict[int, list[int]] = defaultdict(list)
     deferred: defaultdict[int, list[int]] = defaultdict(list)
     retried: defaultdict[int, list[int]] = defaultdict(list)
-    attempts = pack.attempts + 1
-    backoff = options.retry.delay(attempts)
+    pack, is_last = progress.pack, is_last_attempt(progress, options)
+    cleared = replace(pack, crashes=0, blames=0)  # An item that raised did not crash.
+    backoff = options.retry.delay(1 + pack.attempts * options.doublings)
+    backoff = min(backoff, retry_time_left(pack, options, now))
     for index, outcome in sorted(outcomes.items()):
         if isinstance(outcome, Release):
             released[outcome.piece_size].append(index)
         elif isinstance(outcome, Deferral):
             deferred[math.ceil(outcome.after)].append(index)
-        elif outcome.final or attempts >= options.max_attempts:
-            dead = pack.piece([index])
+        elif outcome.final or is_last:
+            dead = cleared.piece([index])
             dead.attempts, dead.death = pack.attempts + outcome.ran, Death(outcome.reason, now)
             pieces.append(Piece(dead))
         else:
             retried[math.ceil(backoff if outcome.after is None else outcome.after)].append(index)
     for size, indexes in released.items():
         pieces += [Piece(part, 0, Release) for part in pack.pieces(indexes, size)]
-    # These raised and did not crash, which clears them of suspicion.
     for delay, indexes in deferred.items():
-        pieces.append(Piece(replace(pack.piece(indexes), crashes=0), delay, Deferral))
+        pieces.append(Piece(cleared.piece(indexes), delay, Deferral))
     for delay, indexes in retried.items():
-        pieces.append(Piece(replace(pack.piece(indexes), attempts=attempts, crashes=0), delay))
+        pieces.append(Piece(replace(cleared.piece(indexes), attempts=pack.attempts + 1), delay))
     return pieces

@@ -33,6 +33,10 @@ class State(StrEnum):
     ASLEEP = "asleep"
     WORKING = "working"
     WATCHING = "watching"
+    STOPPED = "stopped"
+    """No listener is serving the queue: it has not started, or it has ended."""
+    FAILED = "failed"
+    """The listener could not start, or an error ended it."""
 
 
 class Found(Enum):
@@ -72,7 +76,9 @@ class Wake:
         )
         self._watch = Backoff(1, min(lease, _LONGEST_WATCH, self._poll))
         self.state = State.WORKING
-        self.shards = shards
+        self.shards = self.known_shards = shards
+        """Those past `known_shards` have only a trigger's word for it that they exist."""
+        self._claim_reason, self._claimed_until = 0, -math.inf
         self.link_is_up = False
         self.latest_reason = 0
         self.to_read = dict.fromkeys(range(shards), 0)
@@ -97,6 +103,9 @@ class Wake:
         else:
             self._extend_cover(now, event.cover, reading=True)
             self._wake(named)
+        if event.shards > self.known_shards:
+            self._claim_reason = self.latest_reason
+            self._claimed_until = max(self._claimed_until, now + event.cover)
 
     def link_up(self, now: float) -> None:
         self.link_is_up, self._search_at = True, math.inf
@@ -201,13 +210,34 @@ class Wake:
         self._count_wanted, self._finds_since_count, self._counted_at = False, 0, now
         return Request(now, self.latest_reason, search=self._search_until is not None)
 
+    def may_forget_shards(self, count: Request, counts: Sequence[int]) -> bool:
+        """Whether the shards that only triggers have named are empty, and past those covers.
+
+        Whatever is stored on one of them later comes with a trigger that names it again.
+        """
+        return (
+            len(counts) == self.shards > self.known_shards
+            and not any(counts[self.known_shards :])
+            and self._came_after(count, self._claim_reason)
+            and count.began >= self._claimed_until
+        )
+
+    def forget_shards(self, count: Request, counts: list[int], existing: int) -> list[int]:
+        """A search after this count found so many shards. Gives the counts of those it keeps."""
+        self.known_shards = max(self.known_shards, min(existing, self.shards))
+        if not self.may_forget_shards(count, counts):  # A trigger came during the search.
+            return counts
+        self.shards = self.known_shards
+        return counts[: self.shards]
+
     def end_count(
         self, request: Request, counts: Sequence[int] | None, now: float, *, busy: bool = False
     ) -> None:
         """`counts` is None if the count failed. A `busy` listener still has items running."""
         self._not_empty = [shard for shard, count in enumerate(counts or ()) if count]
         if counts is not None:
-            self.shards = max(self.shards, len(counts))
+            if len(counts) > self.shards:
+                self.shards = self.known_shards = len(counts)
             if request.search and request.began >= (self._search_until or -math.inf):
                 self._search_until = None
         empty = counts is not None and not self._not_empty
