@@ -258,8 +258,9 @@ class Consumer(Reader):
             )
             del self._waiting_suspects[message]
             self._preparing[message] = None
-            while any(other.is_being_copied for other in self.leased.values()):
-                await self._message_ended.wait()
+            for other in [other for other in self.leased.values() if other.is_being_copied]:
+                while other.progress in self.leased:  # It must be safe before this one can crash.
+                    await self._message_ended.wait()
             await message.outlast_expiry()
             has_notes = await message.note_start_as_suspect(slots, alone)
             await self._run(message, may_run=has_notes)
@@ -468,7 +469,7 @@ class LeasedMessage:
 
     @property
     def is_being_copied(self) -> bool:
-        return self.needs_copy and self.progress.is_complete
+        return self.is_bare and self.needs_copy and self.progress.is_complete
 
     def triage(self) -> Action:
         triage = outcome.triage_bare if self.is_bare else outcome.triage
@@ -667,13 +668,7 @@ class LeasedMessage:
         if self._lease is not Lease.HELD:
             raise LeaseLost("the lease was lost while the outcomes were being stored")
         if piece.pack.death:
-            await store_dead_letter(consumer.connection, self._client, piece.pack)
-            # Hooks run before the message is deleted, so a crash repeats them and skips none.
-            for letter in letters_in(consumer.queue.name, piece.pack):
-                consumer.totals.dead_letters += 1
-                consumer.chain.failure_log.dead_letter(letter)
-                await consumer.hooks.dead_letter(letter)
-            await consumer.uncovered.wait()
+            await self._store_dead_letter(piece.pack)
             return
         if not self.is_bare:
             await self._client.put_pack(self.shard, piece.pack, piece.delay)
@@ -681,6 +676,19 @@ class LeasedMessage:
             copy = EncodedPack(piece.pack, self._text)
             await self._client.put(self.shard, copy, piece.delay)
         consumer.on_requeued(self.shard, piece)
+
+    async def _store_dead_letter(self, pack: Pack) -> None:
+        """Its trigger and hooks come before the deletion, so a crash repeats them and skips none."""
+        consumer, uncovered = self._consumer, self._consumer.uncovered
+        failures = uncovered.failures
+        await store_dead_letter(consumer.connection, self._client, pack, uncovered)
+        for letter in letters_in(consumer.queue.name, pack):
+            consumer.totals.dead_letters += 1
+            consumer.chain.failure_log.dead_letter(letter)
+            await consumer.hooks.dead_letter(letter)
+        await uncovered.wait()
+        if uncovered.failures != failures:
+            raise Unavailable("no trigger for its dead letter got through")
 
     async def _hand_back(self, piece: Piece, text: str | None) -> None:
         async def update(receipt: str) -> None:

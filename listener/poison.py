@@ -1,7 +1,7 @@
 """Stores dead letters, and wakes any listener that reads them as a queue of its own."""
 
-import math
-
+from listener.uncovered import UncoveredPublishes
+from pubsub.sender import on_uncovered
 from pubsub.connection import Connection
 from pubsub.errors import NotAnnounced
 from pubsub.packing import fit
@@ -13,16 +13,21 @@ from triggers._runtime.log import get_logger
 log = get_logger("wakeq.listener")
 
 
-async def store_dead_letter(connection: Connection, client: QueueClient, pack: Pack) -> None:
-    """Returns once a trigger covers it. Until then the original stays, so a crash repeats both."""
+async def store_dead_letter(
+    connection: Connection, client: QueueClient, pack: Pack, uncovered: UncoveredPublishes
+) -> None:
+    """In an outage of the bus its trigger joins `uncovered`, which the original must wait for."""
     sender = connection.sender(Queue(client.queue.poison_name))
     [encoded] = fit(pack)
     if encoded.text:
         stored, _ = await sender.put(encoded)
-    else:  # Its blob must be stored under the name of the queue that it died in.
+    else:  # Its blob belongs under the name of the queue that it died in.
         await client.put(POISON, encoded, on_unconfirmed=sender.cover_unconfirmed)
         stored = sender.force_trigger(cover=0, items=1)
+    before = on_uncovered.set(uncovered.add)
     try:
-        await sender.wait_until_covered(stored, math.inf)
+        await sender.wait_until_covered(stored)
     except NotAnnounced as error:  # A listener may have no right to send. The sender has warned.
         log.debug("Listeners to the dead letters were not told: %s", error)
+    finally:
+        on_uncovered.reset(before)

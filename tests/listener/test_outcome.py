@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from listener.options import HandlerOptions
-from listener.rules.outcome import Action, Deferral, Failure, Release, divide, triage
+from listener.rules.outcome import Action, Deferral, Failure, Progress, Release, divide, triage
 from pubsub.wire import Pack
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
@@ -28,7 +28,7 @@ def pack_of(size, **counters):
 def test_each_unsuccessful_item_is_in_one_piece_and_pays_only_for_itself(outcomes, before, most):
     pack = pack_of(len(outcomes), attempts=before, reads=3, alone=True)
     unsuccessful = {index: outcome for index, outcome in enumerate(outcomes) if outcome}
-    pieces = divide(pack, unsuccessful, HandlerOptions.checked(max_attempts=most), now=9)
+    pieces = divide(Progress(pack, None), unsuccessful, HandlerOptions.checked(max_attempts=most), now=9)
     placed = [
         (int(body), item_id, piece)
         for piece in pieces
@@ -64,10 +64,10 @@ def crash_until_dead(most):
     return actions
 
 
-@pytest.mark.parametrize("most", [2, 3, 5, 10])
-def test_a_killer_runs_max_attempts_times_and_last_of_all_alone(most):
+@pytest.mark.parametrize("most", [2, 3, 5, 10, 25])
+def test_a_killer_runs_five_times_at_most_and_last_of_all_alone(most):
     actions = crash_until_dead(most)
-    assert len(actions) - 1 == most
+    assert len(actions) - 1 == min(5, most)
     assert actions[-2] is Action.RUN_AS_SUSPECT
 
 
