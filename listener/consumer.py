@@ -452,8 +452,8 @@ class LeasedMessage:
         self.progress = Progress(pack, consumer.on_progress)
         self.is_bare = consumer.queue.format != "wakeq" and wire.is_bare(message)
         """Consumers that are not wakeq must be able to read it, so it takes no notes."""
-        self._expires_at = None if message.expires_in is None else asked_at + message.expires_in
-        self.needs_copy = self._expires_at is not None
+        self._expires_at = asked_at + message.expires_in
+        self.needs_copy = message.expires_in < math.inf
         """What is put back must be a new message, because an update keeps expiry and read count."""
         self.needs_preparing = bool(pack.blob) or self.needs_copy
         self._text = message.text if self.is_bare or self.needs_copy else None
@@ -562,8 +562,7 @@ class LeasedMessage:
         await self._with_receipt(update)
 
     def _may_expire(self) -> bool:
-        expires_at, lease = self._expires_at, self._consumer.options.lease
-        return expires_at is not None and outcome.may_expire(expires_at, monotonic(), lease)
+        return outcome.may_expire(self._expires_at, monotonic(), self._consumer.options.lease)
 
     async def _move_to_lasting_copy(self) -> None:
         """Carry on with a leased copy that never expires, and delete the original."""
@@ -575,7 +574,7 @@ class LeasedMessage:
         original_id, original_receipt = self.id, self._receipt
         self.id, self._receipt, self._reads = copy.id, copy.receipt, copy.reads
         self._renew_at = began + _RENEW_AFTER * lease
-        self._expires_at, self.needs_copy = None, False
+        self._expires_at, self.needs_copy = math.inf, False
         self._consumer.on_copied(self, original_id)
         # At worst the original runs again, and that must not hold up the copy's renewals.
         with contextlib.suppress(LeaseLost, Unavailable, TimeoutError):
@@ -678,7 +677,7 @@ class LeasedMessage:
         consumer.on_requeued(self.shard, piece)
 
     async def _store_dead_letter(self, pack: Pack) -> None:
-        """Its trigger and hooks come before the deletion, so a crash repeats them and skips none."""
+        """Its trigger and hooks precede the deletion, so a crash repeats them and skips none."""
         consumer, uncovered = self._consumer, self._consumer.uncovered
         failures = uncovered.failures
         await store_dead_letter(consumer.connection, self._client, pack, uncovered)

@@ -47,6 +47,10 @@ def _obey(item, delivery: Delivery):
     record("started", item["n"])
     while "until" in item and not Path(item["until"]).exists():
         time.sleep(0.02)
+    time.sleep(item.get("wait", 0))
+    ends = time.monotonic() + item.get("compute", 0)
+    while time.monotonic() < ends:
+        sum(n * n for n in range(1000))
     if item.get("die"):
         os.kill(os.getpid(), signal.SIGKILL)
     if delivery.attempt <= item.get("failures", 0):
