@@ -29,11 +29,11 @@ from pubsub.queue import Queue
 from pubsub.settings import Options, Settings, check_names
 from triggers._runtime.clock import Duration, seconds
 from triggers._runtime.lifecycle import run_until_signalled
+from triggers._runtime.log import get_logger
 from triggers._runtime.loop_thread import running_loop
 from triggers._runtime.tasks import OnError
-from triggers._runtime.user_code import FiberLike
-from triggers._runtime.log import get_logger
 from triggers._runtime.text import describe
+from triggers._runtime.user_code import FiberLike
 from triggers.errors import WakeqError
 from triggers.observers import Observer, ObserverCaller, ObserverSet, Subscription
 
@@ -160,7 +160,8 @@ class Listener:
     def __getitem__(self, queue: Queue[T]) -> "QueueListener[T]":
         plan = self._plan_for(queue)
         return self._queue_listeners.setdefault(
-            queue.name, QueueListener(plan, self._plan.lock, lambda: self._service, lambda: self._error)
+            queue.name,
+            QueueListener(plan, self._plan.lock, lambda: self._service, lambda: self._error),
         )
 
     @property
@@ -204,14 +205,16 @@ class Listener:
         except Exception as error:
             # This is often a task that nobody awaits until the program ends.
             trace = None if isinstance(error, WakeqError) else error
-            log.error("The listener is not running: %s", describe(error), exc_info=trace)  # noqa: TRY400
+            log.error("The listener is not running: %s", describe(error), exc_info=trace)
             raise
 
     async def serve_with(self, settings: Settings, on_handler_error: OnError) -> None:
         """`serve` for the test kit, which brings its own storage and hears of each failure."""
         await self._serve(lambda: settings, on_handler_error)
 
-    async def _serve(self, read_settings: Callable[[], Settings], on_handler_error: OnError) -> None:
+    async def _serve(
+        self, read_settings: Callable[[], Settings], on_handler_error: OnError
+    ) -> None:
         self._check_not_running()
         self._error = None
         try:
@@ -272,7 +275,9 @@ class Listener:
         if not isinstance(queue, Queue):
             raise TypeError(f"expected a Queue, not {type(queue).__name__}")
         plans = self._plan.queues
-        return plans.get(queue.name) or plans.setdefault(queue.name, QueuePlan(queue, HandlerOptions.checked(queue.format)))
+        return plans.get(queue.name) or plans.setdefault(
+            queue.name, QueuePlan(queue, HandlerOptions.checked(queue.format))
+        )
 
     def _set_handler(
         self, plan: QueuePlan, queue: Queue[Any], handler: Handler, options: HandlerOptions
@@ -294,7 +299,11 @@ class QueueListener(Generic[T]):
     """What `app[queue]` gives. Any thread may use it, before or while the listener runs."""
 
     def __init__(
-        self, plan: QueuePlan, lock: threading.Lock, get_service: Callable[[], Service | None], get_error: Callable[[], str | None]
+        self,
+        plan: QueuePlan,
+        lock: threading.Lock,
+        get_service: Callable[[], Service | None],
+        get_error: Callable[[], str | None],
     ) -> None:
         self._plan, self._lock, self._get_service = plan, lock, get_service
         self._get_error = get_error

@@ -21,22 +21,21 @@ from listener.handler import CallChain
 from listener.hooks import QueueHooks
 from listener.isolation import CrashIsolation
 from listener.lag import LoopLag
-from listener.uncovered import UncoveredPublishes
-from listener.poison import store_dead_letter
 from listener.options import ReadOptions
+from listener.poison import store_dead_letter
 from listener.rules import outcome
 from listener.rules.outcome import Action, Deferral, Failure, Outcome, Piece, Progress, Release
 from listener.rules.prefetch import MAX_LEASED_BYTES, InFlight, Prefetch
 from listener.rules.wake import Found, State
 from listener.runner import Runner
 from listener.state import Totals
+from listener.uncovered import UncoveredPublishes
 from listener.watcher import QueueWatcher, Reader, Stop
 from pubsub import wire
 from pubsub.connection import Connection
 from pubsub.dead_letters import letters_in, load_blob
 from pubsub.errors import LeaseLost, NewerFormat, StorageFull, Unreadable
 from pubsub.packing import EncodedPack
-from pubsub.queue_client import POISON
 from pubsub.stores.base import Message
 from pubsub.wire import Pack
 from triggers._runtime.clock import monotonic, wall_time

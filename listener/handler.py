@@ -20,7 +20,16 @@ from listener.delivery import Defer, Delivery, Middleware, Reject, Retry, runnin
 from listener.failure_log import FailureLog
 from listener.options import HandlerOptions
 from listener.outputs import OutputQueue
-from listener.rules.outcome import Deferral, Failure, NotRun, Outcome, Output, Progress, Release, is_last_attempt
+from listener.rules.outcome import (
+    Deferral,
+    Failure,
+    NotRun,
+    Outcome,
+    Output,
+    Progress,
+    Release,
+    is_last_attempt,
+)
 from listener.signature import Handler
 from pubsub import tracing
 from pubsub.headers import NO_HEADERS, Headers, ReadOnlyHeaders, with_trace

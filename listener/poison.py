@@ -1,12 +1,12 @@
 """Stores dead letters, and wakes any listener that reads them as a queue of its own."""
 
 from listener.uncovered import UncoveredPublishes
-from pubsub.sender import on_uncovered
 from pubsub.connection import Connection
 from pubsub.errors import NotAnnounced
 from pubsub.packing import fit
 from pubsub.queue import Queue
 from pubsub.queue_client import POISON, QueueClient
+from pubsub.sender import on_uncovered
 from pubsub.wire import Pack
 from triggers._runtime.log import get_logger
 

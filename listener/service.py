@@ -20,15 +20,15 @@ from listener.isolation import CrashIsolation
 from listener.options import HandlerOptions, ReadOptions
 from listener.outputs import OutputQueue
 from listener.rules.wake import State
-from listener.uncovered import UncoveredPublishes
-from pubsub.sender import on_uncovered
 from listener.signature import Handler
 from listener.state import Link, QueueState
+from listener.uncovered import UncoveredPublishes
 from pubsub import wire
 from pubsub.connection import Connection
 from pubsub.dead_letters import DeadLetter
 from pubsub.publisher import AsyncPublisher, Publisher
 from pubsub.queue import Queue
+from pubsub.sender import on_uncovered
 from pubsub.settings import Settings
 from triggers._runtime.lifecycle import Lifecycle
 from triggers._runtime.log import get_logger

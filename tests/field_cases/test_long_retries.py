@@ -81,7 +81,10 @@ async def test_retry_for_counts_from_when_an_item_was_due_or_redriven(world):
         raise Retry
 
     await world.start(app)
-    for start in (lambda: world.publisher.publish(jobs, 1, delay=500), lambda: world.admin.redrive(jobs)):
+    for start in (
+        lambda: world.publisher.publish(jobs, 1, delay=500),
+        lambda: world.admin.redrive(jobs),
+    ):
         times.clear()
         await start()
         await asyncio.sleep(1000)

@@ -28,7 +28,9 @@ def pack_of(size, **counters):
 def test_each_unsuccessful_item_is_in_one_piece_and_pays_only_for_itself(outcomes, before, most):
     pack = pack_of(len(outcomes), attempts=before, reads=3, alone=True)
     unsuccessful = {index: outcome for index, outcome in enumerate(outcomes) if outcome}
-    pieces = divide(Progress(pack, None), unsuccessful, HandlerOptions.checked(max_attempts=most), now=9)
+    pieces = divide(
+        Progress(pack, None), unsuccessful, HandlerOptions.checked(max_attempts=most), now=9
+    )
     placed = [
         (int(body), item_id, piece)
         for piece in pieces
