@@ -54,6 +54,8 @@ _RELEASE_AFTER = 0.45
 _RENEW_AFTER = 0.4
 """The part of a lease after which it is renewed."""
 _SAVE_PROGRESS_EVERY = 2.0
+_BARE_SUSPECT_HEAD_START = 3.0
+_SUSPECTS_KEPT_WAITING = 8
 _PIECES_AT_ONCE = 32
 _SETTLE_TIMEOUT_AT_STOP = 4.0
 _MOST_LOST_MESSAGES = 1000
@@ -169,15 +171,18 @@ class Consumer(Reader):
         return self._runner.policy.keeps_order
 
     def _read_limit(self) -> int:
+        most = self._batch_size
         if suspect := self._last_bare_suspect:
             # If it crashes, every bare message leased beside it loses an attempt.
-            return 0 if suspect.progress in self.leased or self._prefetch.requested else 1
+            is_new = monotonic() - suspect.leased_at < _BARE_SUSPECT_HEAD_START
+            if self._prefetch.requested or (is_new and suspect.progress in self.leased):
+                return 0
+            most = 1
         startable = self._runner.startable + sum(m.progress.size for m in self._preparing)
         messages = len(self.leased) - len(self._waiting_suspects)
         blocked = self._runner.policy.blocked
-        return self._prefetch.read_limit(
-            InFlight(startable, blocked, messages, self.settling, self._bytes)
-        )
+        in_flight = InFlight(startable, blocked, messages, self.settling, self._bytes)
+        return min(most, self._prefetch.read_limit(in_flight))
 
     def _take(self, shard: int, message: Message, asked_at: float) -> "LeasedMessage | None":
         unreadable = None
@@ -232,7 +237,7 @@ class Consumer(Reader):
     def _could_die_unrun(self, bare: "LeasedMessage") -> bool:
         """If a suspect that is ahead of it kills the process, its last read will have been used."""
         is_last = outcome.is_last_bare_read(bare.progress.pack, self.options.max_attempts)
-        return is_last and bool(self._waiting_suspects)
+        return is_last and bool(self._waiting_suspects or self._isolation.running)
 
     def _must_wait(self) -> bool:
         return self._isolation.one_runs_alone or (self._keeps_order and bool(self._preparing))
@@ -247,7 +252,7 @@ class Consumer(Reader):
 
     async def _run_suspect(self, message: "LeasedMessage") -> None:
         slots = outcome.suspect_slots(message.progress.pack, self.options)
-        async with self._isolation.slot(slots, message.note_company) as alone:
+        async with self._isolation.slot(slots, self.options.lease, message) as alone:
             if message not in self._waiting_suspects:  # Its lease was lost while it waited.
                 return
             log.warning(
@@ -308,10 +313,19 @@ class Consumer(Reader):
             if may_release and runner.is_full and now - self._last_read_at >= _RELEASE_AFTER:
                 excess = self._prefetch.excess(len(runner.waiting))
                 runner.release(excess, self._prefetch.piece_size)
+            self._release_surplus_suspects(now)
             for message in self.leased.values():
                 message.renew_or_save_if_due(now)
         self._ticking = False
         self.lag.end()
+
+    def _release_surplus_suspects(self, now: float) -> None:
+        """Those far back in the line cost renewals here, and could run in another listener."""
+        lease = self.options.lease
+        for message in list(self._waiting_suspects)[_SUSPECTS_KEPT_WAITING:]:
+            if now - message.leased_at >= lease and not message.is_bare:
+                del self._waiting_suspects[message]
+                message.progress.finish_unrun(Release(after=lease))
 
     def _room_changed(self) -> None:
         self._measure_rate()
@@ -352,7 +366,7 @@ class Consumer(Reader):
 
     def on_requeued(self, shard: int, piece: Piece) -> None:
         self.watcher.expect(shard, piece.delay)
-        if piece.cause is Release:
+        if piece.cause is Release and not piece.delay:
             self.connection.sender(self.queue).announce(shard, len(piece.pack))
 
     def on_lease_ended(self, message: "LeasedMessage", *, may_come_back: bool) -> None:
@@ -520,6 +534,10 @@ class LeasedMessage:
     async def note_company(self) -> None:
         self._pack.alone = False
         await self.write_notes()
+
+    async def note_slot_lost(self) -> None:
+        self._pack.suspects = 0
+        await self.note_company()
 
     async def load_blob(self) -> None:
         if self._lease is Lease.HELD:

@@ -6,8 +6,8 @@ process died, or its lease ran out. After two crashes it is a *suspect*.
 Invariants:
 - Every item that did not succeed is in exactly one piece, with its id and bytes unchanged.
 - A crash is blamed on an item only if it was the sole suspect running, and only a blame can kill.
-  That takes three, since any other item is a suspect after two crashes. It takes fewer only if
-  nothing else was running and the item has no attempt left.
+  That takes three if it ran alone, and six if other work ran too, since that may be the cause. It
+  takes fewer only if the item ran alone and has no attempt left.
 """
 
 import math
@@ -23,7 +23,9 @@ from pubsub.wire import MAX_PACK_ITEMS, Death, Pack
 
 WIDEST_SPLIT = 32
 _SUSPECT_AFTER_CRASHES = 2
-_MOST_BLAMES = 3
+_MOST_BLAMES = 6
+"""A crash with nothing else running counts as two."""
+_SPARE_READS = 3
 _EXPIRY_MARGIN = 300
 """Seconds in which, after a crash, some listener can be expected to read a message again."""
 _SHARE_OF_SLOTS = {2: 2, 3: 8}
@@ -48,6 +50,7 @@ class Release(NamedTuple):
     """The item did not get to run, and goes back at no cost in a pack of at most this size."""
 
     piece_size: int = MAX_PACK_ITEMS
+    after: int = 0
 
 
 Outcome = Failure | Deferral | Release
@@ -151,7 +154,7 @@ def triage(pack: Pack, reads: int, max_attempts: int) -> Action:
         return Action.SPLIT
     if crashes and slots == 1:
         pack.attempts += 1
-        pack.blames += 1
+        pack.blames += 2 if was_alone else 1
         if pack.blames >= _MOST_BLAMES or (was_alone and pack.attempts >= max_attempts):
             return Action.DEAD
     elif crashes == len(pack) == 1 and not was_suspect and pack.attempts + 1 < max_attempts:
@@ -170,12 +173,12 @@ def triage_bare(pack: Pack, reads: int, max_attempts: int) -> Action:
     pack.attempts = reads - 1
     if pack.attempts < max_attempts:
         return Action.RUN
-    return Action.RUN_AS_SUSPECT if pack.attempts < max_attempts + _MOST_BLAMES else Action.DEAD
+    return Action.RUN_AS_SUSPECT if pack.attempts < max_attempts + _SPARE_READS else Action.DEAD
 
 
 def is_last_bare_read(pack: Pack, max_attempts: int) -> bool:
     """If it comes back once more it is dead, even if it never got to run."""
-    return pack.attempts + 1 >= max_attempts + _MOST_BLAMES
+    return pack.attempts + 1 >= max_attempts + _SPARE_READS
 
 
 def retry_time_left(pack: Pack, options: HandlerOptions, now: float) -> float:
@@ -210,7 +213,7 @@ def divide(
 ) -> list[Piece]:
     """Where the items that did not succeed must go."""
     pieces: list[Piece] = []
-    released: defaultdict[int, list[int]] = defaultdict(list)
+    released: defaultdict[Release, list[int]] = defaultdict(list)
     deferred: defaultdict[int, list[int]] = defaultdict(list)
     retried: defaultdict[int, list[int]] = defaultdict(list)
     pack, is_last = progress.pack, is_last_attempt(progress, options)
@@ -219,7 +222,7 @@ def divide(
     backoff = min(backoff, retry_time_left(pack, options, now))
     for index, outcome in sorted(outcomes.items()):
         if isinstance(outcome, Release):
-            released[outcome.piece_size].append(index)
+            released[outcome].append(index)
         elif isinstance(outcome, Deferral):
             deferred[math.ceil(outcome.after)].append(index)
         elif outcome.final or is_last:
@@ -228,8 +231,8 @@ def divide(
             pieces.append(Piece(dead))
         else:
             retried[math.ceil(backoff if outcome.after is None else outcome.after)].append(index)
-    for size, indexes in released.items():
-        pieces += [Piece(part, 0, Release) for part in pack.pieces(indexes, size)]
+    for (size, delay), indexes in released.items():
+        pieces += [Piece(part, delay, Release) for part in pack.pieces(indexes, size)]
     for delay, indexes in deferred.items():
         pieces.append(Piece(cleared.piece(indexes), delay, Deferral))
     for delay, indexes in retried.items():

@@ -3,8 +3,6 @@
 import asyncio
 import sys
 
-import pytest
-
 from listener.lag import LoopLag
 from pubsub import Queue
 from tests.support.virtual import virtual
@@ -13,10 +11,10 @@ from tests.support.waiting import until
 jobs = Queue("jobs", int)
 
 
-@pytest.mark.parametrize("wait", [0, 1], ids=["at once", "after I/O"])
-def test_cpu_bound_handlers_in_every_slot_lose_no_lease(azure, listen, publisher, queue, wait):
+def test_cpu_bound_handlers_in_every_slot_lose_no_lease(azure, listen, publisher, queue):
+    """They wait for I/O first, so that all have started before the loop lags."""
     holder = listen(lease=12).wait_asleep()
-    items = ({"n": n, "wait": wait, "compute": 15} for n in range(32))
+    items = ({"n": n, "wait": 1, "compute": 15} for n in range(32))
     publisher.publish_many(queue, items, pack=False)
     holder.wait_for("started", 32)
     rival = listen(lease=12)

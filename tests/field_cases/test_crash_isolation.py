@@ -208,3 +208,42 @@ async def test_a_sound_suspect_is_not_blamed_for_a_new_killer(world, crashes, ma
         assert await dead_items_once_empty(world) == [KILLER]
     assert done == [1]
     assert kills[0] < published + 60, "the killer did not run beside the suspect"
+
+
+@pytest.mark.parametrize("format", ["wakeq", "json"])
+@virtual
+async def test_a_hung_suspect_holds_up_neither_its_queue_nor_other_suspects_for_ever(world, format):
+    app, queue, started = world.listener(), Queue("jobs", int, format=format), []
+
+    @app.on(queue, max_attempts=1)
+    async def handle(item):
+        started.append(item)
+        if item == 0:
+            await asyncio.Event().wait()
+
+    for item in (0, 1):
+        await world.publisher.publish(queue, item)
+    await crash(world, 1)
+    world.serve(app)
+    await until(lambda: started)
+    await world.publisher.publish(queue, 2)
+    await until(lambda: 2 in started, 10)
+    await until(lambda: 1 in started, 320)
+
+
+@virtual
+async def test_a_long_line_of_suspects_is_handed_back_at_no_cost(world):
+    app, done = world.listener(), []
+
+    @app.on(jobs, max_attempts=1)
+    async def handle(item):
+        await asyncio.sleep(20)
+        done.append(item)
+
+    await world.publisher.publish_many(jobs, range(32), pack=False)
+    await crash(world, 1)
+    world.serve(app)
+    await asyncio.sleep(45)
+    assert app[jobs].query_state().held <= 9
+    await world.asleep(app, timeout=800)
+    assert sorted(done) == list(range(32))

@@ -67,16 +67,17 @@ async def test_counters_match_what_happened_and_cost_no_request(world, measured,
         await world.asleep(app)
         await publish_unlisted(world, queue, items)
     await world.asleep(app)
-    requests = requests_for(world, queue)
+    requests, poison = requests_for(world, queue), Queue(queue.poison_name)
     counted = {
         "wakeq.items.handled": 14,
         "wakeq.items.failed": 3,
         "wakeq.dead_letters": 1,
         "wakeq.leases.lost": 0,
         "wakeq.triggers": 2,
-        "wakeq.storage.requests": requests,
+        "wakeq.storage.requests": requests - requests_for(world, poison),
     }
     assert measured(queue).items() >= counted.items()
+    assert measured(poison) == {"wakeq.storage.requests": requests_for(world, poison)}
     assert measured(outputs) == {"wakeq.storage.requests": requests_for(world, outputs)}
     await asyncio.sleep(1)
     assert requests_for(world, queue) == requests
