@@ -12,7 +12,7 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=1
 outcomes = st.one_of(
     st.none(),
     st.builds(Deferral, st.floats(0, 604_800)),
-    st.builds(Release, st.integers(1, 5)),
+    st.builds(Release, st.integers(1, 5), st.integers(0, 30)),
     st.builds(
         Failure, st.just("why"), st.booleans(), st.none() | st.floats(0, 604_800), st.booleans()
     ),
@@ -42,7 +42,7 @@ def test_each_unsuccessful_item_is_in_one_piece_and_pays_only_for_itself(outcome
         assert (item_id, part.enqueued, part.reads, part.alone) == (f"id{index}", 1, 0, False)
         assert 0 <= delay <= 604_800
         if isinstance(outcome, Release):
-            assert (part.attempts, part.death, delay) == (before, None, 0)
+            assert (part.attempts, part.death, delay) == (before, None, outcome.after)
             assert len(part) <= outcome.piece_size
         elif isinstance(outcome, Deferral):
             assert (part.attempts, part.death) == (before, None)
