@@ -1,8 +1,6 @@
 """The `BlobStore` on azure-storage-blob, which is imported only once a blob is used."""
 
-import asyncio
 import contextlib
-import importlib
 import logging
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
@@ -14,9 +12,14 @@ from pubsub.errors import BlobNotFound
 from pubsub.stores import rules
 from pubsub.stores.azure.account import Account
 from pubsub.stores.azure.errors import AlreadyExists, ContainerNotFound, error_for
-from pubsub.stores.azure.transport import Transport, request_options, sdk_credential
+from pubsub.stores.azure.transport import (
+    API_VERSION,
+    Transport,
+    import_sdk,
+    request_options,
+    sdk_credential,
+)
 from pubsub.stores.base import Blob
-from triggers._runtime.pool import ThreadPool
 from triggers.errors import ConfigurationError, Unavailable
 
 if TYPE_CHECKING:
@@ -85,10 +88,7 @@ class AzureBlobs:
     async def _container(self, name: str) -> AsyncIterator["ContainerClient"]:
         """The client, with its failures turned into wakeq's errors."""
         if self._client is None:
-            # The import takes 0.3 s. It runs on a thread so that leases are renewed meanwhile.
-            sdk = await asyncio.get_running_loop().run_in_executor(
-                ThreadPool(1, linger=0), importlib.import_module, "azure.storage.blob.aio"
-            )
+            sdk = await import_sdk("azure.storage.blob.aio")
             self._client = self._client or self._connect(sdk)
         try:
             yield self._client
@@ -112,6 +112,7 @@ class AzureBlobs:
             CONTAINER,
             sdk_credential(self._storage),
             transport=Transport(endpoint, read_timeout=TIMEOUT),
+            api_version=API_VERSION,
             retry_total=0,
             max_single_put_size=_SINGLE_REQUEST_BYTES,
             max_single_get_size=_SINGLE_REQUEST_BYTES,

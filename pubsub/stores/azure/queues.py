@@ -17,6 +17,7 @@ from pubsub.stores import rules
 from pubsub.stores.azure.account import Account
 from pubsub.stores.azure.errors import AlreadyExists, error_for
 from pubsub.stores.azure.transport import (
+    API_VERSION,
     Transport,
     request_options,
     sdk_credential,
@@ -134,6 +135,7 @@ class AzureQueues:
                 self._storage.queue_endpoint,
                 queue,
                 sdk_credential(self._storage),
+                api_version=API_VERSION,
                 **self._client_options,
             )
         return self._clients[queue]

@@ -1,13 +1,13 @@
 """Carries the SDK clients' requests: with the account's credential, once, and in bounded time.
 
-All use of the private parts of the storage SDKs and of aiohttp is in this file. Each use is marked
-"Private", and is the first thing to check when one of those libraries is upgraded.
+All use of the storage SDKs' private parts is in `short_pipeline_options`, which checks for them.
 """
 
 import asyncio
+import importlib
 import io
 import urllib.request
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -16,18 +16,30 @@ from azure.core.exceptions import AzureError, ClientAuthenticationError
 from azure.core.pipeline import AsyncPipeline
 from azure.core.pipeline.policies import AsyncHTTPPolicy
 
-# Private: the public name of this class has no types.
-from azure.core.pipeline.transport._aiohttp import AioHttpTransport
-
 from pubsub.stores.azure.account import Account
 from triggers._runtime.credentials import as_async
+from triggers._runtime.pool import ThreadPool
 from triggers._runtime.text import describe
 from triggers.errors import ConfigurationError, Unavailable
+
+if TYPE_CHECKING:  # The public name of this class has no types.
+    from azure.core.pipeline.transport._aiohttp import AioHttpTransport
+else:
+    from azure.core.pipeline.transport import AioHttpTransport
+
+API_VERSION = "2024-08-04"
+"""For queues and blobs. A new SDK's default can be a version that accounts do not have yet."""
 
 _CONNECTIONS = 256
 _KEEP_ALIVE = 60.0  # Seconds. A listener that wakes within this time needs no TLS handshake.
 _LARGE_BODY = 2**20
 _TOKEN_TIMEOUT = 30.0
+
+
+async def import_sdk(name: str) -> Any:
+    """An import takes 0.3 s. It runs on a thread so that leases are renewed meanwhile."""
+    loop = asyncio.get_running_loop()
+    return await loop.run_in_executor(ThreadPool(1, linger=0), importlib.import_module, name)
 
 
 def request_options(timeout: float) -> dict[str, Any]:
@@ -56,13 +68,14 @@ class Transport(AioHttpTransport):
                 cookie_jar=aiohttp.DummyCookieJar(),
                 auto_decompress=False,
                 skip_auto_headers=("Accept-Encoding",),
+                middlewares=(_send_once,),
             )
-            # Private: without this, aiohttp silently resends a request whose connection broke,
-            # although the first lease or update may have taken effect.
-            self.session._retry_connection = False
 
     async def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
-        timeout = options["answer_timeout"]
+        timeout, body = options["answer_timeout"], request.data
+        if large := isinstance(body, bytes) and len(body) > _LARGE_BODY:
+            # aiohttp writes bytes all at once, which stalls the loop, but a stream piece by piece.
+            request.data = io.BytesIO(body)
         try:
             async with asyncio.timeout(timeout):
                 return await super().send(request, stream=stream, proxy=self._proxy)
@@ -70,14 +83,21 @@ class Transport(AioHttpTransport):
             problem = f"did not answer within {timeout:.3g} seconds"
         except (AzureError, aiohttp.ClientError, OSError) as error:
             problem = f"did not answer ({_describe_safely(error)})"
+        finally:
+            if large:
+                request.data = body  # The SDK sends it again if asked for another token.
         # Raised outside `except`, so that aiohttp's error is not chained: its URL may hold a SAS.
         raise Unavailable(f"Azure Storage at {self._host} {problem}")
 
-    def _get_request_data(self, request: Any) -> Any:
-        # Private: overrides the SDK's choice of body. aiohttp writes bytes all at once, which
-        # stalls the event loop when there are many, but writes a stream piece by piece.
-        body = request.data
-        return io.BytesIO(body) if isinstance(body, bytes) and len(body) > _LARGE_BODY else body
+
+async def _send_once(
+    request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """On these errors aiohttp would silently resend a request that may have taken effect."""
+    try:
+        return await handler(request)
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        raise aiohttp.ClientConnectionError(str(error)) from None
 
 
 def _describe_safely(error: BaseException) -> str:
@@ -96,8 +116,15 @@ def short_pipeline_options(
     The SDK's own seventeen policies cost more CPU than the request itself. They also retry, log
     and trace, which wakeq does in its own way.
     """
-    # Private: `_credential_policy` and `_pipeline`.
-    return {"_pipeline": AsyncPipeline(transport, [policy, client._credential_policy])}
+    if signer := getattr(client, "_credential_policy", None):
+        options = {"_pipeline": AsyncPipeline(transport, [policy, signer])}
+        trial = type(client)(client.url, client.credential, **options)
+        if getattr(trial, "_pipeline", None) is options["_pipeline"]:
+            return options
+    raise ConfigurationError(
+        "The installed azure-storage-queue has changed parts that wakeq relies on. Upgrade wakeq, "
+        "or install azure-storage-queue==12.18.*."
+    )
 
 
 def sdk_credential(storage: Account) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from pubsub.errors import StorageFull
 from pubsub.stores import disk
+from pubsub.stores.sqlite import upkeep
 from pubsub.stores.sqlite.file import Access, DatabaseFile, Transaction, create_schema
 from triggers._runtime.clock import wall_clock, wall_time
 from triggers._runtime.loop_thread import call_on
@@ -108,13 +109,16 @@ class FileDatabase:
         return batch
 
     def _commit(self, batch: list[_Request]) -> None:
+        access = max(request.access for request in batch)
+
         def run_batch(transaction: Transaction) -> list[object]:
-            # The clock is read once the lock is held, so that waiting for it shortens no lease.
-            transaction.now = self._clock()
+            if access is not Access.READ:
+                # The clock is read once the lock is held, so that waiting for it shortens no lease.
+                transaction.now = upkeep.follow_clock(transaction.connection, self._clock)
             return [_result_or_error(request, transaction) for request in batch]
 
         try:
-            results = self._file.transact(max(request.access for request in batch), run_batch)
+            results = self._file.transact(access, run_batch)
         except Exception as error:
             if isinstance(error, StorageFull) and len(batch) > 1:
                 # Try each alone, so that a put that does not fit cannot fail a delete.

@@ -15,14 +15,17 @@ from pathlib import Path
 from typing import TypeVar
 
 from pubsub.stores import disk
+from pubsub.stores.sqlite import upkeep
 from triggers.errors import ConfigurationError, Throttled, WakeqError
 
 R = TypeVar("R")
 
 LOCK_TIMEOUT = 5.0
+_SHRINK_RETRY = 2.0
 
 APPLICATION_ID = int.from_bytes(b"wakq")
 VERSION = 1
+"""Earlier releases refuse a higher version, so tables that they can ignore do not raise it."""
 
 # `hidden_until` is 0 for a message that is known to be visible. One index therefore finds both the
 # oldest visible messages and the hidden ones that are due, however long the queue is. Texts have
@@ -65,9 +68,9 @@ class Transaction:
         self.connection = connection
         self.execute = connection.execute
         self.now = 0.0
-        """The store's time, in seconds since the epoch. It is set as each transaction begins."""
+        """The store's time, in seconds since the epoch. It is set as each write begins."""
         self.tokens = (f"{token_prefix}{number}" for number in itertools.count(1))
-        """Strings that never repeat in this database, for use as receipts."""
+        """Strings that never repeat in this database, for use as receipts and versions."""
 
 
 def create_schema(connection: sqlite3.Connection) -> None:
@@ -82,6 +85,7 @@ class DatabaseFile:
         self._folder, self._path = path.parent, path
         self._transaction: Transaction | None = None
         self._inode = 0
+        self._may_shrink_at = 0.0
         self._durable: bool | None = None
         self._jitter = random.Random()
         self.lock = threading.RLock()
@@ -121,7 +125,11 @@ class DatabaseFile:
             self._durable = durable
         connection.execute("BEGIN" if access is Access.READ else "BEGIN IMMEDIATE")
         with connection:
-            return work(transaction)
+            result = work(transaction)
+            mostly_free = access is not Access.READ and upkeep.is_mostly_free(connection)
+        if mostly_free and time.monotonic() > self._may_shrink_at and not upkeep.shrink(connection):
+            self._may_shrink_at = time.monotonic() + _SHRINK_RETRY
+        return result
 
     def _current_inode(self) -> int | None:
         try:
