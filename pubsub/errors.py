@@ -7,6 +7,18 @@ class QueueNotFound(ConfigurationError):
     """The queue does not exist."""
 
 
+class TableNotFound(ConfigurationError):
+    """The table of records does not exist."""
+
+
+class Conflict(WakeqError):
+    """The row `key` was not as a commit expected, so nothing was written."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__(f"The record {key!r} was changed by someone else")
+        self.key = key
+
+
 class BlobNotFound(WakeqError):
     """The blob that holds a large item does not exist."""
 

@@ -1,12 +1,27 @@
 """The interfaces that every kind of storage implements. All of them keep Azure's rules."""
 
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple, Protocol
 
 MAX_MESSAGE_BYTES = 64 * 1024
 MAX_MESSAGES_PER_READ = 32
 MAX_VISIBILITY = 7 * 24 * 3600
+
+MAX_WRITES_PER_COMMIT = 100
+MAX_ROW_BYTES = 750 * 1024
+"""A row may be 1 MiB, which Azurite measures after base64."""
+MAX_COMMIT_BYTES = 2_500_000
+"""Of data. In base64, and with the longest keys, a commit then stays under Azure's 4 MiB."""
+MAX_KEY_LENGTH = 512
+FORBIDDEN_IN_KEYS = "/\\#?"
+"""Partitions and keys are otherwise any printable ASCII, which every store orders alike."""
+
+ABSENT = "absent"
+"""As a write's `expect`: the row must not exist."""
+
+WITHOUT_RECORDS = "Or set WAKEQ_RECORDS=none, to do without the features that need records."
+"""The second fix, in every error that says why records cannot be used."""
 
 
 class Message(NamedTuple):
@@ -106,6 +121,62 @@ class BlobStore(Protocol):
     async def close(self) -> None: ...
 
 
+class Row(NamedTuple):
+    key: str
+    data: bytes
+    version: str
+    """Changes with each write, and is never reused, even after the row was deleted."""
+
+
+class Write(NamedTuple):
+    key: str
+    data: bytes | None
+    """None deletes the row."""
+    expect: str | None = None
+    """The version that the row must have, or `ABSENT`, which a delete cannot expect.
+
+    None sets no condition, and then deleting a missing row is no error.
+    """
+
+
+class RecordStore(Protocol):
+    """Rows of bytes, ordered by key within named partitions. Failures are those of `QueueStore`.
+
+    Each call is one attempt and one request, but for a scan's further pages, the call that finds
+    the table missing, and a commit of several writes that deletes a missing row.
+    """
+
+    async def create(self) -> None:
+        """Create the table unless it exists."""
+
+    async def get(self, partition: str, key: str) -> Row | None: ...
+
+    async def scan(
+        self,
+        partition: str,
+        *,
+        start: str = "",
+        end: str | None = None,
+        limit: int | None = None,
+        with_data: bool = True,
+    ) -> list[Row]:
+        """The first `limit` rows with `start <= key < end`. Without data, each `data` is empty."""
+
+    async def commit(self, partition: str, writes: Sequence[Write]) -> list[str]:
+        """Durably make all the writes or none, and give each new version ("" for a delete).
+
+        Raises `Conflict` if a row is not as expected. A key may be written only once.
+        """
+
+    def now(self) -> float | None:
+        """The store's time in seconds since the epoch, or None until an answer has revealed it.
+
+        It is an estimate, which a later answer may move either way by a fraction of a second.
+        """
+
+    async def close(self) -> None: ...
+
+
 class Storage(Protocol):
     """Where the stores are. Holds no connection, so it can cross a fork or an event loop."""
 
@@ -118,3 +189,6 @@ class Storage(Protocol):
 
         With `create`, the blob store creates its container or folder when it first needs it.
         """
+
+    def connect_records(self, *, create: bool = True) -> RecordStore:
+        """Like `connect`. With `create`, the store creates its table when it first needs it."""

@@ -1,12 +1,18 @@
 """Storage that needs no service: in a folder that processes share, or in memory."""
 
+import asyncio
 import os
+import weakref
 from pathlib import Path
 
-from pubsub.stores.base import BlobStore, QueueStore
+from pubsub.stores.base import BlobStore, QueueStore, RecordStore
 from pubsub.stores.local_blobs import FolderBlobs, MemoryBlobs, MemoryContainer
 from pubsub.stores.sqlite.database import FileDatabase, MemoryDatabase
 from pubsub.stores.sqlite.queues import SqliteQueues
+from pubsub.stores.sqlite.records import SqliteRecords
+
+# The stores of one storage and one event loop share a thread and its commits.
+_databases: weakref.WeakValueDictionary[object, FileDatabase] = weakref.WeakValueDictionary()
 
 
 class FolderStorage:
@@ -21,7 +27,14 @@ class FolderStorage:
         return f"FolderStorage({str(self.folder)!r})"
 
     def connect(self, *, create: bool = True) -> tuple[QueueStore, BlobStore]:
-        return SqliteQueues(FileDatabase(self.folder)), FolderBlobs(self.folder, create)
+        return SqliteQueues(self._database()), FolderBlobs(self.folder, create)
+
+    def connect_records(self, *, create: bool = True) -> RecordStore:
+        return SqliteRecords(self._database(), create)
+
+    def _database(self) -> FileDatabase:
+        key = self, asyncio.get_running_loop()
+        return _databases.get(key) or _databases.setdefault(key, FileDatabase(self.folder))
 
 
 class MemoryStorage:
@@ -34,3 +47,6 @@ class MemoryStorage:
 
     def connect(self, *, create: bool = True) -> tuple[QueueStore, BlobStore]:
         return SqliteQueues(self._database), MemoryBlobs(self._container, create)
+
+    def connect_records(self, *, create: bool = True) -> RecordStore:
+        return SqliteRecords(self._database, create)

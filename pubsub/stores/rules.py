@@ -1,11 +1,25 @@
 """Azure's rules for names, texts and times, which every store checks before it acts."""
 
 import re
+from collections.abc import Sequence
 
-from pubsub.stores.base import MAX_MESSAGE_BYTES, MAX_MESSAGES_PER_READ, MAX_VISIBILITY
+from pubsub.stores.base import (
+    ABSENT,
+    FORBIDDEN_IN_KEYS,
+    MAX_COMMIT_BYTES,
+    MAX_KEY_LENGTH,
+    MAX_MESSAGE_BYTES,
+    MAX_MESSAGES_PER_READ,
+    MAX_ROW_BYTES,
+    MAX_VISIBILITY,
+    MAX_WRITES_PER_COMMIT,
+    Write,
+)
 
 QUEUE_NAME = re.compile(r"(?=.{3,63}\Z)[a-z0-9]+(-[a-z0-9]+)*")
 BLOB_NAME = re.compile(r"[a-z0-9-]{3,63}/[0-9a-f]{32}")
+_KEY = re.compile(rf"(?:(?![{re.escape(FORBIDDEN_IN_KEYS)}])[ -~]){{1,{MAX_KEY_LENGTH}}}")
+_SCAN_BOUND = re.compile(rf"[ -~]{{0,{MAX_KEY_LENGTH + 1}}}")
 _FORBIDDEN_CONTROL_BYTES = bytes(code for code in range(32) if code not in b"\t\n\r")
 
 
@@ -67,6 +81,41 @@ def check_update(seconds: int, text: str | None) -> None:
 
 def check_limit(limit: int) -> None:
     _check_range("limit", limit, 1, MAX_MESSAGES_PER_READ)
+
+
+def check_keys(*keys: str) -> None:
+    """Partitions follow the same rule as keys."""
+    for key in keys:
+        if not _KEY.fullmatch(key):
+            raise ValueError(
+                f"{key[:100]!r} is not a valid record key: use 1 to {MAX_KEY_LENGTH} printable "
+                f"ASCII characters, and none of {FORBIDDEN_IN_KEYS}"
+            )
+
+
+def check_scan(partition: str, start: str, end: str | None, limit: int | None) -> None:
+    check_keys(partition)
+    if not (_SCAN_BOUND.fullmatch(start) and _SCAN_BOUND.fullmatch(end or "")):
+        raise ValueError("a scan's start and end must be printable ASCII, and as short as keys")
+    if limit is not None:
+        _check_range("limit", limit, 1, 2**63 - 1)
+
+
+def check_commit(partition: str, writes: Sequence[Write]) -> None:
+    _check_range("the number of writes", len(writes), 0, MAX_WRITES_PER_COMMIT)
+    keys = [write.key for write in writes]
+    check_keys(partition, *keys)
+    if len(set(keys)) < len(keys):
+        raise ValueError("a commit may write each key only once")
+    for key, data, expect in writes:
+        if not isinstance(data, bytes | None):
+            raise TypeError(f"the data of {key!r} must be bytes or None")
+        if data and len(data) > MAX_ROW_BYTES:
+            raise ValueError(f"a row holds at most {MAX_ROW_BYTES} bytes, not {len(data)}")
+        if expect == "" or (data is None and expect == ABSENT):
+            raise ValueError(f"the write of {key!r} must expect a version, or None")
+    if (total := sum(len(write.data or b"") for write in writes)) > MAX_COMMIT_BYTES:
+        raise ValueError(f"a commit holds at most {MAX_COMMIT_BYTES} bytes, not {total}")
 
 
 def _check_range(name: str, value: int, least: int, most: int) -> None:

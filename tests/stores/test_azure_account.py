@@ -75,6 +75,20 @@ def test_blobs_are_not_guessed_at_behind_a_custom_queue_endpoint():
 
 
 @pytest.mark.parametrize(
+    ("text", "endpoint"),
+    [
+        (KEYED, "https://shop.table.core.windows.net"),
+        (f"{QUEUES}?{SAS}", "https://shop.table.core.windows.net"),
+        (f"{KEYED};TableEndpoint=https://tables.example/", "https://tables.example"),
+        ("UseDevelopmentStorage=true", f"http://127.0.0.1:10002/{DEV}"),
+        (f"{KEYED};QueueEndpoint=https://queues.example", None),
+    ],
+)
+def test_the_table_endpoint_is_given_or_derived_but_never_guessed(text, endpoint):
+    assert AzureStorage.parse(text).table_endpoint == endpoint
+
+
+@pytest.mark.parametrize(
     "text",
     [f"{QUEUES}?{SAS}", f"{QUEUES}/??{SAS}", f"AccountName=shop;SharedAccessSignature=?{SAS}"],
 )

@@ -3,18 +3,23 @@
 import asyncio
 import dataclasses
 import logging
+import re
+import shutil
 import subprocess
 import sys
 import time
 import traceback
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
+import azure.storage.queue
 import pytest
 from azure.storage.queue import QueueClient, generate_account_sas
 
 from pubsub.errors import BlobNotFound, StillClearing
 from pubsub.stores.azure import AzureStorage
 from pubsub.stores.azure.account import EMULATOR_ACCOUNT, EMULATOR_KEY
+from pubsub.stores.azure.transport import API_VERSION
 from tests.support.proxy import Proxy
 from tests.support.waiting import until
 from triggers.errors import ConfigurationError, Throttled, Unavailable
@@ -45,6 +50,12 @@ async def store(connect, queue_name):
 @pytest.fixture
 def blob_name(queue_name):
     return f"{queue_name}/{'0' * 32}"
+
+
+def sdk_client(azurite, queue):
+    return QueueClient.from_connection_string(
+        azurite.connection_string, queue, api_version=API_VERSION
+    )
 
 
 def sas(lifetime):
@@ -81,12 +92,12 @@ async def test_each_call_is_one_request_and_logs_nothing(
 
 async def test_messages_never_expire(store, azurite, queue_name):
     await store.put(queue_name, "text")
-    with QueueClient.from_connection_string(azurite.connection_string, queue_name) as client:
+    with sdk_client(azurite, queue_name) as client:
         assert client.peek_messages()[0].expires_on.year == 9999
 
 
 async def test_an_expiry_is_measured_by_the_services_clock(store, azurite, queue_name, monkeypatch):
-    with QueueClient.from_connection_string(azurite.connection_string, queue_name) as client:
+    with sdk_client(azurite, queue_name) as client:
         client.send_message("text", time_to_live=100)
     true_time = time.time
     monkeypatch.setattr(time, "time", lambda: true_time() + 300)
@@ -151,7 +162,7 @@ async def test_a_queue_that_is_being_deleted_is_unavailable_for_now(store, proxy
 
 
 async def test_a_queue_that_someone_else_made_with_metadata_is_used(connect, azurite, queue_name):
-    with QueueClient.from_connection_string(azurite.connection_string, queue_name) as client:
+    with sdk_client(azurite, queue_name) as client:
         client.create_queue(metadata={"owner": "billing"})
     store, _ = connect()
     await store.create(queue_name)
@@ -249,6 +260,59 @@ async def test_proxy_variables_are_honoured_as_they_were_at_connection(
     assert request.startswith(b"GET http://127.0.0.1:")
 
 
+@pytest.mark.parametrize("part", ["_credential_policy", "_pipeline"])
+def test_an_sdk_that_renamed_a_private_part_is_refused_at_connect(tmp_path, part):
+    original = Path(azure.storage.queue.__file__).parent
+    for path in shutil.copytree(original, tmp_path / "queue").rglob("*.py"):
+        path.write_text(
+            re.sub(rf"\b{part}\b(?<!_client\._pipeline)", f"{part}_2", path.read_text())
+        )
+    program = f"""
+import azure.storage
+azure.storage.__path__ = [{str(tmp_path)!r}]
+from pubsub.stores.azure import AzureStorage
+AzureStorage.parse("UseDevelopmentStorage=true").connect()
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "ConfigurationError: The installed azure-storage-queue has changed" in ended.stderr
+
+
+def test_the_sdks_make_no_spans_where_tracing_is_on(azurite, queue_name, blob_name):
+    program = f"""
+import asyncio
+from azure.core.settings import settings
+from azure.storage.queue import QueueClient
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from pubsub.stores.azure import AzureStorage
+from pubsub.stores.base import Write
+
+trace.set_tracer_provider(provider := TracerProvider())
+provider.add_span_processor(SimpleSpanProcessor(spans := InMemorySpanExporter()))
+settings.tracing_enabled = True
+setting, queue = {azurite.connection_string!r}, {queue_name!r}
+
+async def main():
+    storage = AzureStorage.parse(setting)
+    (store, blobs), records = storage.connect(), storage.connect_records()
+    await store.create(queue)
+    await store.lease(queue, 1, 5), await store.peek(queue, 1), await store.count(queue)
+    await blobs.put({blob_name!r}, b"data"), await blobs.get({blob_name!r})
+    await records.commit(queue, [Write("a", b""), Write("b", b"")])
+    await records.get(queue, "a"), await records.scan(queue)
+    await store.close(), await blobs.close(), await records.close()
+
+asyncio.run(main())
+assert [span.name for span in spans.get_finished_spans()] == []
+QueueClient.from_connection_string(setting, queue, api_version={API_VERSION!r}).peek_messages()
+assert spans.get_finished_spans(), "the user's own calls are still traced"
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+
+
 def test_each_sdk_is_imported_only_when_it_is_needed():
     program = """
 import sys
@@ -256,6 +320,7 @@ from pubsub.stores.azure import AzureStorage
 storage = AzureStorage.parse("UseDevelopmentStorage=true")
 assert "azure.storage.queue" not in sys.modules
 storage.connect()
-assert "azure.storage.blob" not in sys.modules
+storage.connect_records()
+assert not {"azure.storage.blob", "azure.data.tables"} & sys.modules.keys()
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

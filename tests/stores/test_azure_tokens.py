@@ -49,8 +49,12 @@ async def service(monkeypatch):
 
     def connect(credential):
         url = f"https://127.0.0.1:{runner.addresses[0][1]}/shop"
-        storage = AzureStorage.parse(f"QueueEndpoint={url};BlobEndpoint={url}", credential)
+        storage = AzureStorage.parse(
+            f"QueueEndpoint={url};BlobEndpoint={url};TableEndpoint={url}", credential
+        )
         opened.extend(stores := storage.connect())
+        service.records = storage.connect_records()
+        opened.append(service.records)
         return stores
 
     counted = {"x-ms-request-id": "1", "x-ms-approximate-messages-count": "7"}
@@ -79,6 +83,8 @@ async def test_a_missing_role_is_named(service):
         await store.count("jobs")
     with pytest.raises(ConfigurationError, match="Storage Blob Data Contributor"):
         await blobs.put(BLOB, b"data")
+    with pytest.raises(ConfigurationError, match=r"Table Data Contributor.*WAKEQ_RECORDS=none"):
+        await service.records.get("p", "k")
 
 
 async def test_a_credential_that_never_worked_is_a_mistake_and_one_that_did_an_outage(service):

@@ -10,6 +10,7 @@ import threading
 import pytest
 
 from pubsub.errors import BlobNotFound, LeaseLost, QueueNotFound
+from pubsub.stores.base import Write
 from pubsub.stores.embedded import FolderStorage, MemoryStorage
 from pubsub.stores.sqlite import database, file
 from pubsub.stores.sqlite.queues import SqliteQueues
@@ -150,6 +151,14 @@ async def test_concurrent_calls_share_a_commit_and_fail_alone(statements, store)
     assert statements.count("COMMIT") == 1
     assert isinstance(error, QueueNotFound)
     assert len(set(ids)) == await store.count("jobs") == 50
+
+
+async def test_records_and_messages_share_a_commit(statements, folder):
+    async with jobs_in(storage := FolderStorage(folder)) as store:
+        await (records := storage.connect_records()).create()
+        statements.clear()
+        await asyncio.gather(store.put("jobs", "text"), records.commit("p", [Write("k", b"")]))
+        assert statements.count("COMMIT") == 1
 
 
 async def test_whatever_stores_a_text_is_synced(statements, store):

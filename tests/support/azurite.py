@@ -14,7 +14,7 @@ VERSION = "3.35.0"  # The last to run on Node 20.
 _TOOLS = Path(__file__).parents[2] / ".tools"
 _PRELOAD = Path(__file__).with_name("azurite_preload.js")
 _LISTENING = re.compile(r"Azurite (\w+) service is successfully listening at \S+:(\d+)")
-_SERVICES = ("blob", "queue", "table")  # The one program that serves the first two serves all.
+_SERVICES = ("blob", "queue", "table")
 
 
 def install():
@@ -34,20 +34,28 @@ def install():
     return home / "node_modules/azurite/dist/src/azurite.js"
 
 
-def connection_string(queue_port, blob_port):
+def connection_string(queue_port, blob_port, table_port):
     return (
         f"DefaultEndpointsProtocol=http;AccountName={EMULATOR_ACCOUNT};AccountKey={EMULATOR_KEY};"
         f"QueueEndpoint=http://127.0.0.1:{queue_port}/{EMULATOR_ACCOUNT};"
-        f"BlobEndpoint=http://127.0.0.1:{blob_port}/{EMULATOR_ACCOUNT}"
+        f"BlobEndpoint=http://127.0.0.1:{blob_port}/{EMULATOR_ACCOUNT};"
+        f"TableEndpoint=http://127.0.0.1:{table_port}/{EMULATOR_ACCOUNT}"
     )
 
 
 class Azurite:
-    """An empty account in memory, on free ports of 127.0.0.1."""
+    """An empty account in memory, on free ports of 127.0.0.1.
+
+    With `check_api_version` it refuses versions that it does not know, as an account does. Other
+    clients than wakeq send their SDK's newest, so they need it off.
+    """
+
+    def __init__(self, check_api_version=False):
+        self._flags = [] if check_api_version else ["--skipApiVersionCheck"]
 
     def __enter__(self):
         command = ["node", "-r", _PRELOAD, install(), "--disableTelemetry", "--silent"]
-        command += ["--inMemoryPersistence", "--skipApiVersionCheck"]
+        command += ["--inMemoryPersistence", *self._flags]
         for service in _SERVICES:
             command += [f"--{service}Host", "127.0.0.1", f"--{service}Port", "0"]
         self._folder = tempfile.TemporaryDirectory(prefix="azurite-")
@@ -64,8 +72,9 @@ class Azurite:
         except BaseException:
             self.__exit__()
             raise
-        self.queue_port, self.blob_port = ports["queue"], ports["blob"]
-        self.connection_string = connection_string(self.queue_port, self.blob_port)
+        self.ports = ports["queue"], ports["blob"], ports["table"]
+        self.queue_port, self.blob_port, self.table_port = self.ports
+        self.connection_string = connection_string(*self.ports)
         return self
 
     def __exit__(self, *exc_info):

@@ -20,11 +20,12 @@ class Proxy:
     "hang" (it takes no effect and is never answered).
 
     Operations are put, lease, peek, update, delete, count, create, drop and clear, and blob-put,
-    blob-get, blob-delete, blob-scan and blob-create.
+    blob-get, blob-delete, blob-scan and blob-create, and table-get, table-scan, table-commit (one
+    write or several) and table-create.
     """
 
     def __init__(self, azurite, delay=0.0):
-        self._arguments = [str(azurite.queue_port), str(azurite.blob_port), str(delay)]
+        self._arguments = [str(delay), *map(str, azurite.ports)]
         self._lock = threading.Lock()
 
     def __enter__(self):
@@ -35,8 +36,9 @@ class Proxy:
             text=True,
             start_new_session=True,
         )
-        self.queue_port, self.blob_port = json.loads(self.process.stdout.readline())
-        self.connection_string = connection_string(self.queue_port, self.blob_port)
+        self.ports = json.loads(self.process.stdout.readline())
+        self.queue_port, self.blob_port, self.table_port = self.ports
+        self.connection_string = connection_string(*self.ports)
         return self
 
     def __exit__(self, *exc_info):

@@ -33,6 +33,10 @@ def classify(service, request_line):
     depth = len(rest) - 1
     if depth < 0:
         return "other", name
+    if service == "table":
+        if method == "GET":
+            return "table-get" if "PartitionKey" in name else "table-scan", name
+        return "table-create" if name == "Tables" else "table-commit", name
     if service == "blob":
         return (_ON_BLOB if depth else _ON_CONTAINER).get(method, "other"), name
     if "peekonly=true" in query:
@@ -200,7 +204,7 @@ class Upstream(asyncio.Protocol):
         self._client.upstream_lost()
 
 
-async def serve(queue_port, blob_port, delay):
+async def serve(delay, ports):
     loop, rules = asyncio.get_running_loop(), Rules()
 
     async def listen(service, port):
@@ -208,7 +212,7 @@ async def serve(queue_port, blob_port, delay):
             lambda: Client(rules, service, port, delay), "127.0.0.1", 0, backlog=1024
         )
 
-    servers = [await listen("queue", queue_port), await listen("blob", blob_port)]
+    servers = [await listen(*pair) for pair in zip(("queue", "blob", "table"), ports, strict=True)]
     print(json.dumps([server.sockets[0].getsockname()[1] for server in servers]), flush=True)
     commands = asyncio.StreamReader()
     await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(commands), sys.stdin)
@@ -218,4 +222,4 @@ async def serve(queue_port, blob_port, delay):
 
 
 if __name__ == "__main__":
-    asyncio.run(serve(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])))
+    asyncio.run(serve(float(sys.argv[1]), map(int, sys.argv[2:])))

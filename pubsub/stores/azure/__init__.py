@@ -1,13 +1,14 @@
 """Azure Storage.
 
 - `account` reads the setting.
-- `queues` and `blobs` are the stores, each on its own SDK.
+- `queues`, `blobs` and `records` are the stores, each on its own SDK.
+- `clock` learns the service's time from its answers.
 - `transport` carries their requests, and holds all use of the SDKs' private parts.
 - `errors` turns Azure's error responses into wakeq's errors.
 """
 
 from pubsub.stores.azure.account import Account
-from pubsub.stores.base import BlobStore, QueueStore
+from pubsub.stores.base import BlobStore, QueueStore, RecordStore
 
 __all__ = ["AzureStorage"]
 
@@ -21,3 +22,8 @@ class AzureStorage(Account):
         from pubsub.stores.azure.queues import AzureQueues
 
         return AzureQueues(self), AzureBlobs(self, create)
+
+    def connect_records(self, *, create: bool = True) -> RecordStore:
+        from pubsub.stores.azure.records import AzureRecords
+
+        return AzureRecords(self, create)

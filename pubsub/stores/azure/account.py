@@ -14,7 +14,7 @@ EMULATOR_KEY = (  # Published by Microsoft; the same for every emulator.
     "Eby8vdM02xNOcqFlqUwJPLlmEtlCDXJ1OUzFT50uSRZ6IFsuFq2UVErCz4I6tq/K1SZFPTOtr/KBHBeksoGMGw=="
 )
 
-_EMULATOR_PORTS = {"blob": 10000, "queue": 10001}
+_EMULATOR_PORTS = {"blob": 10000, "queue": 10001, "table": 10002}
 _SERVICE_LABEL = re.compile(r"(?<=\.)(queue|blob|table|file|dfs)(?=\.)")
 _PART_NAMES = {
     "accountkey",
@@ -38,6 +38,7 @@ class Account:
     account: str
     queue_endpoint: str
     blob_endpoint: str | None
+    table_endpoint: str | None
     key: str | None = field(default=None, repr=False)
     sas: str | None = field(default=None, repr=False)
     credential: object = field(default=None, repr=False)
@@ -53,21 +54,22 @@ class Account:
             parts = _parts_of_url(text)
         else:
             parts = _parts_of_connection_string(text)
-        queue_url, blob_url = _endpoints(parts)
+        queue_url, *others = urls = _endpoints(parts)
         account = parts.get("accountname", "").lower() or _account_in(queue_url)
-        queues, blobs = queue_url.geturl(), blob_url.geturl() if blob_url else None
+        blobs, tables = (url.geturl() if url else None for url in others)
+        where = account, queue_url.geturl(), blobs, tables
         if "accountkey" in parts:
-            return cls(account, queues, blobs, key=_checked_key(parts["accountkey"]))
+            return cls(*where, key=_checked_key(parts["accountkey"]))
         if "sharedaccesssignature" in parts:
-            return cls(account, queues, blobs, sas=_checked_sas(parts["sharedaccesssignature"]))
+            return cls(*where, sas=_checked_sas(parts["sharedaccesssignature"]))
         if credential is None:
             raise _setting_error("has no AccountKey and no SAS, and no credential= was given")
         as_async(credential)  # Raises now, not at the first request, if it is no credential.
-        if any(url.scheme != "https" for url in (queue_url, blob_url) if url):
+        if any(url.scheme != "https" for url in urls if url):
             raise _setting_error(
                 "must use https, or the credential's tokens would travel in the clear"
             )
-        return cls(account, queues, blobs, credential=credential)
+        return cls(*where, credential=credential)
 
 
 def _setting_error(problem: str) -> ConfigurationError:
@@ -113,7 +115,8 @@ def _parts_of_connection_string(text: str) -> dict[str, str]:
     return parts
 
 
-def _endpoints(parts: dict[str, str]) -> tuple[SplitResult, SplitResult | None]:
+def _endpoints(parts: dict[str, str]) -> tuple[SplitResult, SplitResult | None, SplitResult | None]:
+    """Those of queues, blobs and tables."""
     name = parts.get("accountname", "").lower()
     if name and not re.fullmatch(r"[a-z0-9]{3,24}", name):
         raise _setting_error("has an AccountName that is not 3 to 24 letters and digits")
@@ -130,7 +133,8 @@ def _endpoints(parts: dict[str, str]) -> tuple[SplitResult, SplitResult | None]:
         queues = _url(f"{scheme}://{name}.queue.{suffix}", "protocol or EndpointSuffix")
     else:
         raise _setting_error("has no AccountName and no QueueEndpoint")
-    return queues, blobs or _endpoint_for(queues, "blob")
+    tables = _url(parts["tableendpoint"], "TableEndpoint") if "tableendpoint" in parts else None
+    return queues, blobs or _endpoint_for(queues, "blob"), tables or _endpoint_for(queues, "table")
 
 
 def _url(text: str, what: str) -> SplitResult:

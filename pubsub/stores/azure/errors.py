@@ -1,12 +1,23 @@
 """Turns Azure Storage's error responses into wakeq's errors."""
 
+import re
 from typing import Any
 from urllib.parse import urlsplit
 
-from pubsub.errors import BlobNotFound, LeaseLost, QueueNotFound, StillClearing
+from pubsub.errors import BlobNotFound, LeaseLost, QueueNotFound, StillClearing, TableNotFound
 from pubsub.stores.azure.account import Account
+from pubsub.stores.base import WITHOUT_RECORDS
 from triggers._runtime.text import printable
 from triggers.errors import ConfigurationError, Throttled, Unavailable, WakeqError
+
+_CODE_IN_BODY = re.compile(r'(?:"code": ?"|<Code>)(\w+)')
+_ROW_MISMATCHES = (
+    "ResourceNotFound",
+    "EntityNotFound",
+    "EntityAlreadyExists",
+    "UpdateConditionNotSatisfied",
+    "ConditionNotMet",
+)
 
 
 class ContainerNotFound(ConfigurationError):
@@ -14,15 +25,24 @@ class ContainerNotFound(ConfigurationError):
 
 
 class AlreadyExists(WakeqError):
-    """The queue or container to be created exists."""
+    """The queue, container or table to be created exists."""
+
+
+class RowMismatch(WakeqError):
+    """A row is missing, exists or has another version, against what the request needed."""
+
+    index = 0
+    """Which of a transaction's writes it was."""
 
 
 def error_for(response: Any, storage: Account, service: str, name: str) -> Exception:
     """The error to raise for a failed response.
 
-    `service` is "Queue" or "Blob", and `name` is the queue or blob that was asked for.
+    `service` is "Queue", "Blob" or "Table", and `name` is the one that was asked for.
     """
     status, code = response.status_code, response.headers.get("x-ms-error-code", "")
+    if service == "Table" and (found := _CODE_IN_BODY.search(response.text())):
+        code = found[1]  # The parts of a transaction's answer have no such header.
     subject = f"{service} {name!r} of account {storage.account!r}"
     answer = printable(f"{status} {code[:80]}".strip())
     if code == "QueueNotFound":
@@ -34,7 +54,11 @@ def error_for(response: Any, storage: Account, service: str, name: str) -> Excep
             f"{subject} has no container, and create=False forbids making one. "
             "Run `wakeq provision`."
         )
-    if code in ("QueueAlreadyExists", "ContainerAlreadyExists"):
+    if code == "TableNotFound":
+        return TableNotFound(f"{subject} does not exist. Run `wakeq provision`. {WITHOUT_RECORDS}")
+    if service == "Table" and code in _ROW_MISMATCHES:
+        return RowMismatch(f"A row is not as expected ({answer})")
+    if code in ("QueueAlreadyExists", "ContainerAlreadyExists", "TableAlreadyExists"):
         return AlreadyExists(f"{subject} exists")
     if code in ("MessageNotFound", "PopReceiptMismatch"):
         return LeaseLost(f"A message of queue {name!r} is gone, or leased by someone else")
@@ -44,11 +68,11 @@ def error_for(response: Any, storage: Account, service: str, name: str) -> Excep
         return Throttled(f"{subject} is busy ({answer})")
     if status >= 500 or status == 408 or code.endswith("BeingDeleted"):
         return Unavailable(f"{subject} is temporarily unavailable ({answer})")
-    if code in ("RequestBodyTooLarge", "MessageTooLarge", "InvalidXmlDocument"):
+    if code in ("RequestBodyTooLarge", "MessageTooLarge", "EntityTooLarge", "InvalidXmlDocument"):
         return ValueError(f"{subject} cannot hold this content ({answer})")
-    return ConfigurationError(
-        f"{subject} refused a request ({answer}). {_advice(status, code, storage, service)}"
-    )
+    advice = _advice(status, code, storage, service)
+    other_fix = f" {WITHOUT_RECORDS}" if service == "Table" else ""
+    return ConfigurationError(f"{subject} refused a request ({answer}). {advice}{other_fix}")
 
 
 def _is_clear(request: Any) -> bool:
@@ -65,7 +89,7 @@ def _advice(status: int, code: str, storage: Account, service: str) -> str:
     if code == "AccountRequiresHttps":
         return "Use https in WAKEQ_STORAGE."
     if code == "InvalidHeaderValue":
-        return "If this is Azurite, upgrade it or start it with --skipApiVersionCheck."
+        return "If this is Azurite, upgrade it."
     if status not in (401, 403):
         return f"Check that WAKEQ_STORAGE names the account's {service.lower()} endpoint."
     if storage.key:
@@ -73,7 +97,7 @@ def _advice(status: int, code: str, storage: Account, service: str) -> str:
     elif storage.sas:
         fix = (
             "The SAS has expired, is mistyped or allows too little. Issue an account SAS for the "
-            "Queue and Blob services, containers and objects, with the permissions rwdlacup"
+            "Queue, Blob and Table services, containers and objects, with the permissions rwdlacup"
         )
     else:
         fix = (
