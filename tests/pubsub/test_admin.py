@@ -7,6 +7,7 @@ import pytest
 
 from listener import Delivery, Reject
 from pubsub import Admin, AsyncAdmin, Depth, NotAnnounced, Publisher, Queue, wire
+from pubsub.errors import StillClearing
 from pubsub.wire import Death, Pack
 from tests.pubsub.publishing import packs_in, triggers_of
 from tests.support.virtual import now, virtual
@@ -199,3 +200,91 @@ async def test_a_depth_takes_two_rounds_of_requests(world):
     async with AsyncAdmin(**world.settings) as admin:
         assert await admin.depth(jobs) == Depth(1, 5, 2, 1)
     assert round(now() - began) == 2
+
+
+@pytest.mark.parametrize("buried_by", ["a listener", "the first release", "another consumer"])
+@pytest.mark.parametrize("repair", ["redrive", "purge_dead"])
+@virtual
+async def test_another_queues_blob_is_never_read_or_deleted(world, buried_by, repair):
+    blob = "other/" + "0" * 32
+    await world.blobs.put(blob, b'"theirs"')
+    death = Death("no", 9) if buried_by == "the first release" else None
+    text = wire.encode(Pack(["a"], 1, blob=blob, death=death))
+    if buried_by == "a listener":
+        await world.store.create("jobs")
+        await world.store.put("jobs", text)
+        await reject(world)
+    else:
+        await put_dead_letters(world, text)
+    [listed] = await world.admin.dead_letters(jobs)
+    [letter] = await world.admin.dead_letters(jobs, [listed.id])
+    assert (letter.blob, letter.body) == (None, text.encode())
+    assert await world.admin.clear_orphans(jobs, older_than=0) == 0
+    assert await getattr(world.admin, repair)(jobs) == 1
+    await world.admin.purge(jobs)
+    assert await world.blobs.get(blob) == b'"theirs"'
+
+
+@virtual
+async def test_a_blob_is_no_orphan_while_the_dead_letters_own_dead_letter_names_it(world):
+    await world.blobs.put(blob := "jobs/" + "0" * 32, b"1")
+    await world.store.create("jobs-poison-poison")
+    letter = Pack(["a"], 1, blob=blob, death=Death("no", 9))
+    await world.store.put("jobs-poison-poison", wire.encode(letter))
+    assert await world.admin.clear_orphans(jobs, older_than=0) == 0
+
+
+@virtual
+async def test_a_redrive_forgets_blames_and_keeps_the_type_mark(world):
+    letter = Pack(["a"], 1, [b"1"], crashes=3, blames=3, typed=True, death=Death("no", 9))
+    await put_dead_letters(world, wire.encode(letter))
+    await world.admin.redrive(jobs)
+    [pack] = await packs_in(world.store, "jobs")
+    assert (pack.crashes, pack.blames, pack.typed) == (0, 0, True)
+
+
+def slow_requests(world, seconds):
+    async def slowly(operation, args, call):
+        await asyncio.sleep(seconds)
+        return await call()
+
+    world.tap = slowly
+
+
+@pytest.mark.parametrize(("count", "latency"), [(9000, 0.5), (2500, 40)])
+@virtual
+async def test_a_long_listing_ends_with_each_letter_once(world, count, latency):
+    await put_dead_letters(world, *map(dead, range(count)))
+    slow_requests(world, latency)
+    async with AsyncAdmin(**world.settings) as admin, asyncio.timeout(200 * latency):
+        letters = await admin.dead_letters(jobs)
+    assert sorted(letter.id for letter in letters) == sorted(f"d{n}" for n in range(count))
+    assert len(await packs_in(world.store, jobs.poison_name)) == count
+
+
+@pytest.mark.parametrize(("repair", "queued"), [("redrive", 1), ("purge_dead", 0)])
+@virtual
+async def test_a_repair_that_outlasts_its_leases_reaches_each_letter_once(world, repair, queued):
+    await put_dead_letters(world, *map(dead, range(2000)))
+    slow_requests(world, 15)
+    chosen = [f"d{n}" for n in range(0, 2000, 100)]
+    async with AsyncAdmin(**world.settings) as admin, asyncio.timeout(3000):
+        assert await getattr(admin, repair)(jobs, chosen) == 20
+    depth = await world.admin.depth(jobs)
+    assert (depth.messages, depth.dead_letters) == (20 * queued, 1980)
+
+
+@virtual
+async def test_a_long_purge_reports_how_many_messages_are_left(world):
+    async def clear_two_at_a_time(operation, args, call):
+        if operation == "clear" and await world.store.count("jobs") > 2:
+            for message in await world.store.lease("jobs", 2, 60):
+                await world.store.delete("jobs", message.id, message.receipt)
+            raise StillClearing("more is left")
+        return await call()
+
+    await world.publisher.publish_many(jobs, range(7), pack=False)
+    world.tap, left = clear_two_at_a_time, []
+    async with AsyncAdmin(**world.settings) as admin:
+        assert await admin.purge(jobs, left.append) == 7
+    assert (left, await world.store.count("jobs")) == ([5, 3, 1], 0)
