@@ -13,7 +13,7 @@ from listener.testing.recording import RecordingStorage
 from listener.testing.virtual_loop import VirtualLoop
 from pubsub.admin import AsyncAdmin
 from pubsub.connection import Connection
-from pubsub.dead_letters import DeadLetter, load_blob
+from pubsub.dead_letters import DeadLetter, load_blob, read_leniently
 from pubsub.headers import Headers
 from pubsub.publisher import AsyncPublisher
 from pubsub.queue import Queue
@@ -178,8 +178,9 @@ class Harness:
     async def _outputs(self, queue: Queue[T]) -> list[T]:
         names = {queue.shard_name(shard) for shard in range(queue.shards)}
         bodies: dict[str, bytes] = {}
-        for name, pack in self._storage.log:
+        for name, message in self._storage.log:
             if name in names:
+                pack = read_leniently(message, queue)
                 await load_blob(self._connection.queue_client(queue), pack)
                 bodies.update(zip(pack.ids, pack.bodies, strict=True))
         return list(map(queue.codec.decode, bodies.values()))

@@ -5,7 +5,6 @@ from typing import Any, cast
 from pubsub.dead_letters import read_leniently
 from pubsub.stores.base import BlobStore, Message, QueueStore
 from pubsub.stores.embedded import MemoryStorage
-from pubsub.wire import Pack
 from triggers._runtime.clock import wall_time
 
 
@@ -25,15 +24,16 @@ class RecordingStorage:
         self._memory, self._twice = MemoryStorage(), twice
         self._seen: set[str] = set()
         self.account = self._memory.account
-        self.log: list[tuple[str, Pack]] = []
+        self.log: list[tuple[str, Message]] = []
 
     def connect(self, *, create: bool = True) -> tuple[QueueStore, BlobStore]:
         store, blobs = self._memory.connect(create=create)
 
         async def put(queue: str, text: str, delay: int = 0) -> str:
             message_id = await store.put(queue, text, delay)
-            pack = read_leniently(Message(message_id, text, "", 0, wall_time()))
-            self.log.append((queue, pack))
+            message = Message(message_id, text, "", 0, wall_time())
+            self.log.append((queue, message))
+            pack = read_leniently(message)
             keys = {f"{queue} {item_id}" for item_id in pack.ids}
             # Retries and split pieces are the same items again, and are doubled already.
             if self._twice and not pack.death and not keys <= self._seen:

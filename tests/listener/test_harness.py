@@ -154,3 +154,11 @@ async def test_an_async_test_may_use_either_of_the_apps_publishers():
         app.publisher.publish(jobs, 2)
         harness.drain()
         assert sorted(harness.outputs(results)) == [2, 4]
+
+
+@pytest.mark.parametrize(("format", "item"), [("text", "page 7.pdf"), ("bytes", b"\x00\xff")])
+def test_outputs_are_read_in_their_queues_format(format, item):
+    bare = Queue("bare", type(item), format=format)
+    with Harness(doubling()) as harness:
+        harness.publish(bare, item)
+        assert harness.outputs(bare) == [item]
