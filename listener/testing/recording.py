@@ -3,7 +3,7 @@
 from typing import Any, cast
 
 from pubsub.dead_letters import read_leniently
-from pubsub.stores.base import BlobStore, Message, QueueStore
+from pubsub.stores.base import BlobStore, Message, QueueStore, RecordStore
 from pubsub.stores.embedded import MemoryStorage
 from triggers._runtime.clock import wall_time
 
@@ -47,3 +47,6 @@ class RecordingStorage:
         return cast(QueueStore, _Overlay(store, put=put)), cast(
             BlobStore, _Overlay(blobs, delete=keep)
         )
+
+    def connect_records(self, *, create: bool = True) -> RecordStore:
+        return self._memory.connect_records(create=create)
