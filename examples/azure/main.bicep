@@ -11,8 +11,13 @@ param location string = resourceGroup().location
 @description('Every queue, shard and dead-letter queue. `wakeq provision --dry-run` lists them.')
 param queueNames array = ['charges', 'charges-poison']
 
+// Neither of these makes a subscription by default: one that nobody reads can fill the topic, and
+// a full topic refuses every trigger.
 @description('One for each listener process, or one that they share along with poll=.')
-param listenerSubscriptions array = ['worker-0']
+param listenerSubscriptions array
+
+@description('The subscription of `wakeq agent`. Leave it empty if you run no agent.')
+param agentSubscription string = ''
 
 var name = '${prefix}${uniqueString(resourceGroup().id)}'
 
@@ -31,7 +36,7 @@ var listener = 1
 var agent = 2
 
 var queueRoles = [roles.queueSender, roles.queueContributor, roles.queueReader] // By identity.
-var subscriptionNames = concat(['agent'], listenerSubscriptions)
+var subscriptionNames = concat(listenerSubscriptions, empty(agentSubscription) ? [] : [agentSubscription])
 
 resource identities 'Microsoft.ManagedIdentity/userAssignedIdentities@2023-01-31' = [
   for identity in identityNames: {
@@ -79,7 +84,7 @@ resource bus 'Microsoft.ServiceBus/namespaces@2021-11-01' = {
     resource subscriptions 'subscriptions' = [
       for subscriptionName in subscriptionNames: {
         name: subscriptionName
-        // Triggers that nobody reads must expire, or they would fill the topic.
+        // A process that comes back has no use for old triggers.
         properties: { defaultMessageTimeToLive: 'PT2M' }
       }
     ]
@@ -124,10 +129,10 @@ resource onTopic 'Microsoft.Authorization/roleAssignments@2022-04-01' = [
 
 resource onSubscriptions 'Microsoft.Authorization/roleAssignments@2022-04-01' = [
   for (subscriptionName, i) in subscriptionNames: {
-    name: guid(bus.id, identities[i == 0 ? agent : listener].id, subscriptionName)
+    name: guid(bus.id, identities[i < length(listenerSubscriptions) ? listener : agent].id, subscriptionName)
     scope: bus::topic::subscriptions[i]
     properties: {
-      principalId: identities[i == 0 ? agent : listener].properties.principalId
+      principalId: identities[i < length(listenerSubscriptions) ? listener : agent].properties.principalId
       principalType: 'ServicePrincipal'
       roleDefinitionId: subscriptionResourceId('Microsoft.Authorization/roleDefinitions', roles.busReceiver)
     }

@@ -16,7 +16,7 @@ spec:
       containers:
         - name: agent
           image: my-worker:1 # The workers' image: the agent imports worker.py for its queues.
-          command: [wakeq, agent, "worker:app", --kubernetes, worker, --max, "20"]
+          command: [tini, "--", wakeq, agent, "worker:app", --kubernetes, worker, --max, "20"]
           envFrom:
             - secretRef: {name: wakeq}
           resources:

@@ -15,8 +15,9 @@ spec:
       terminationGracePeriodSeconds: 40
       containers:
         - name: worker
-          image: my-worker:1 # Your image, with worker.py, wakeq and its kubernetes extra.
-          command: [wakeq, run, "worker:app"]
+          image: my-worker:1 # Your image, with worker.py, tini, wakeq and its kubernetes extra.
+          # tini is an init: it clears away the processes that handlers leave behind.
+          command: [tini, "--", wakeq, run, "worker:app"]
           envFrom:
             - secretRef: {name: wakeq} # WAKEQ_STORAGE and WAKEQ_BUS
           resources:

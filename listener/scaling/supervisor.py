@@ -7,9 +7,11 @@ await supervisor.close()    # SIGTERM to each, and wait
 
 import asyncio
 import contextlib
+import subprocess
 import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from listener.scaling import orphan_reaper
 from triggers._runtime.backoff import Backoff
@@ -22,10 +24,18 @@ log = get_logger("wakeq.scaling")
 _HEALTHY_AFTER = 30.0
 _RESTARTS = Backoff(0.5, 30)
 
+# A child in our process group would get both Ctrl-C and our own signal, and a second signal makes
+# a listener exit at once. On Windows, Ctrl-Break can be sent only to a whole group.
+if sys.platform == "win32":
+    _OWN_GROUP: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+else:
+    _OWN_GROUP: dict[str, Any] = {"start_new_session": True}
+
 
 class Supervisor:
     """A copy that ends by itself is restarted with backoff. One that must stop gets SIGTERM,
     and SIGKILL after `grace` seconds. If this process is killed, every copy gets SIGTERM.
+    On Windows, Ctrl-Break takes the place of SIGTERM.
 
     With `retire_signal`, a copy that `scale` stops gets that signal instead. Until `close`, it may
     then take as long as it needs.
@@ -86,10 +96,8 @@ class Supervisor:
     async def _run_once(self, stop_requested: asyncio.Future[None]) -> str:
         """Run one copy, and return a sentence about how it ended."""
         try:
-            # Without a session of its own it would get both Ctrl-C and our SIGTERM, and a second
-            # signal makes a listener exit at once.
             process = await asyncio.create_subprocess_exec(
-                *self._command, stdin=DEVNULL, env=self._env, start_new_session=True
+                *self._command, stdin=DEVNULL, env=self._env, **_OWN_GROUP
             )
         except OSError as error:
             return f"A worker process could not start: {error}"
@@ -117,11 +125,11 @@ class Supervisor:
             await self._progress.wait()
 
     async def _stop(self, process: Process, ended: asyncio.Future[int]) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            process.terminate()
-            await asyncio.wait([ended], timeout=self._grace)
-            if not ended.done():
-                log.warning("Worker process %d is killed after %g s", process.pid, self._grace)
+        orphan_reaper.ask_to_stop(process.send_signal)
+        await asyncio.wait([ended], timeout=self._grace)
+        if not ended.done():
+            log.warning("Worker process %d is killed after %g s", process.pid, self._grace)
+            with contextlib.suppress(ProcessLookupError):
                 process.kill()
         await process.wait()
 
@@ -135,7 +143,7 @@ class Supervisor:
                     "-S",
                     orphan_reaper.__file__,
                     stdin=PIPE,
-                    start_new_session=True,
+                    **_OWN_GROUP,
                 )
             if self._reaper and self._reaper.stdin:
                 self._reaper.stdin.write(" ".join(map(str, self.pids)).encode() + b"\n")

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.cli.command import refusal, wakeq, wakeq_json
+from triggers.servicebus import Timing
 
 
 @pytest.mark.parametrize(("threads", "dollars"), [(1, 2.38), (200, 475.20)])
@@ -19,3 +20,19 @@ def test_it_says_which_way_is_cheaper():
 
 def test_a_figure_that_is_no_number_is_refused():
     assert "--interval" in refusal("cost", "--interval", "nan", code=2)
+
+
+def test_a_trigger_takes_a_credit_to_send_and_one_for_each_subscription_and_receiver():
+    def per_trigger(*arguments):
+        return wakeq_json("cost", "--listeners", 1000, *arguments)["credits"]["per_trigger"]
+
+    assert per_trigger("--queues", 20) == 1 + 50 + 50
+    assert per_trigger("--queues", 20, "--processes", 1000) == 1 + 1000 + 50
+
+
+def test_only_the_listeners_of_its_queue_are_billed_for_a_trigger():
+    load = "--listeners", 1000, "--queues", 20, "--items", 10_000
+    prices = "--bus-base", 0, "--bus-included", 0, "--bus-price", 1
+    triggers = wakeq_json("cost", *load, *prices)["estimates"][-1]
+    link_checks = 50 * 86_400 / Timing().quiet
+    assert triggers["bus_cost"] == round(30 * (10_000 * (1 + 50) + link_checks) / 1e6, 2)

@@ -100,3 +100,17 @@ def test_a_closed_pipe_is_quiet(embedded):
         command = [*WAKEQ, "dead", "list", "jobs", *form]
         assert subprocess.run(command, stdout=writer, stderr=subprocess.PIPE).stderr == b""
         os.close(writer)
+
+
+def test_dead_letters_that_another_reader_hides_are_not_passed_over_in_silence(embedded):
+    bury("jobs", {"a": b"1", "b": b"2"})
+    assert wakeq("dead", "list", "jobs").stderr == ""
+
+    async def lease():
+        store, _ = read_settings().storage.connect()
+        await store.lease("jobs-poison", 1, 600)
+        await store.close()
+
+    asyncio.run(lease())
+    for command in ["list", "jobs"], ["redrive", "jobs", "--all"]:
+        assert "Storage counts 1 more dead letter" in wakeq("dead", *command).stderr

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import io
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -11,7 +13,7 @@ import threading
 import psutil
 import pytest
 
-from listener.scaling import LocalProcesses
+from listener.scaling import LocalProcesses, orphan_reaper
 from listener.scaling.supervisor import Supervisor
 from tests.support.waiting import until, wait_until
 from triggers._runtime.backoff import Backoff
@@ -126,3 +128,17 @@ async def test_local_processes_report_the_cpu_that_they_use():
         assert 0 < await until(target.cpu) <= 1
     finally:
         await target.close()
+
+
+def test_the_reaper_goes_on_past_a_dead_pid_that_raises_a_plain_os_error(monkeypatch):
+    stopped = []
+
+    def kill(pid, number):
+        if pid == 1:
+            raise OSError(22, "The parameter is incorrect")  # As on Windows.
+        stopped.append((pid, number))
+
+    monkeypatch.setattr(os, "kill", kill)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("1\n1 2\n"))
+    runpy.run_path(orphan_reaper.__file__, run_name="__main__")
+    assert stopped == [(2, signal.SIGTERM)]

@@ -3,12 +3,17 @@
 import asyncio
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from triggers._runtime.loop_thread import call_on
 from triggers._runtime.pool import ThreadPool
+
+_STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM]
+if sys.platform == "win32":  # No process there can catch another's SIGTERM, but it can Ctrl-Break.
+    _STOP_SIGNALS.append(signal.SIGBREAK)
 
 
 class Lifecycle:
@@ -64,7 +69,7 @@ def run_until_signalled(
         await serve()
 
     on_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    numbers = _STOP_SIGNALS if on_main_thread else []
     before = {number: signal.signal(number, on_signal) for number in numbers}
     try:
         asyncio.run(main())

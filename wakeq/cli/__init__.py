@@ -6,6 +6,7 @@ Only the command that is being run is imported, so that `wakeq --help` waits for
 import contextlib
 import importlib
 import io
+import os
 import sys
 from collections.abc import Iterator
 from typing import Annotated, NamedTuple
@@ -31,7 +32,7 @@ _COMMANDS = {
     ),
     "run": _Command("run", "Run a listener until it is interrupted."),
     "agent": _Command("agent", "Start workers when work arrives, and stop them when idle."),
-    "publish": _Command("publish", "Publish JSON Lines or a JSON array, of any size."),
+    "publish": _Command("publish", "Publish JSON, lines of text or whole files."),
     "notify": _Command("publish", "Send a trigger, for work that was stored without one."),
     "peek": _Command("queues", "Show waiting items without consuming them."),
     "purge": _Command("queues", "Delete all that a queue holds, but not its dead letters."),
@@ -49,9 +50,7 @@ _COMMANDS = {
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    with _reporting_failures():
+    with _standard_streams(), _reporting_failures():
         check_import_names()
         # No option before the command takes a value, so the first other word is the command.
         chosen = next((word for word in sys.argv[1:] if not word.startswith("-")), None)
@@ -76,13 +75,13 @@ def _build(chosen: str | None) -> typer.Typer:
 
 
 def _load(cli: typer.Typer, name: str, command: _Command) -> None:
-    from wakeq.cli.shared import with_settings
+    from wakeq.cli.shared import with_env_file, with_settings
 
     found = getattr(importlib.import_module(f"wakeq.cli.{command.module}"), name.replace("-", "_"))
     if isinstance(found, typer.Typer):
         cli.add_typer(found, name=name)
     else:
-        cli.command(name)(with_settings(found) if command.takes_settings else found)
+        cli.command(name)(with_settings(found) if command.takes_settings else with_env_file(found))
 
 
 def _wakeq(
@@ -98,6 +97,29 @@ def _wakeq(
     if not context.invoked_subcommand:
         typer.echo(context.get_help(), err=True)
         raise typer.Exit(2)
+
+
+@contextlib.contextmanager
+def _standard_streams() -> Iterator[None]:
+    """Put the null device in place of a stream that is closed at the start or broken at the end."""
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:
+            # It takes the closed stream's number, which the next file or socket would get.
+            null = os.open(os.devnull, os.O_RDWR)
+            os.set_inheritable(null, True)
+            setattr(sys, name, os.fdopen(null, mode, errors="backslashreplace", closefd=False))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        yield
+    finally:
+        for stream in sys.stdout, sys.stderr:
+            try:
+                stream.flush()
+            except OSError:  # Python would try again at exit, complain, and change the exit code.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            except ValueError:
+                pass  # The application has closed it.
 
 
 @contextlib.contextmanager

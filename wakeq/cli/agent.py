@@ -10,10 +10,9 @@ from listener import scaling
 from wakeq.cli.shared import (
     AppSpec,
     CommandError,
-    LogLevel,
     LogLevelOption,
     load_app,
-    own_command,
+    run_command,
     start_logging,
     time_to_stop,
 )
@@ -54,7 +53,7 @@ def agent(
     subscription: Annotated[
         str | None, typer.Option(help="A Service Bus subscription for the agent alone.")
     ] = None,
-    log_level: LogLevelOption = LogLevel.INFO,
+    log_level: LogLevelOption = None,
 ) -> None:
     """Start workers when work arrives, and stop them when idle.
 
@@ -74,7 +73,7 @@ def agent(
         target = scaling.Callback(_load(callback), _load(current) if current else None)
     else:
         retire = int(getattr(signal, "SIGUSR2", 0))  # Windows has none.
-        command = own_command("run", spec, "--log-level", log_level, f"--retire-signal={retire}")
+        command = [*run_command(spec, log_level), f"--retire-signal={retire}"]
         target = scaling.LocalProcesses(command, grace=time_to_stop(app), retire_signal=retire)
     chosen = _load(policy) if policy else None
     try:

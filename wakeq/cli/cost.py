@@ -17,6 +17,7 @@ from wakeq.cli.shared import AsJson
 
 _DAYS, _DAY = 30, 86_400
 _REQUESTS_PER_MESSAGE = 3
+_CREDITS_A_SECOND = 1000
 # How a listener and a publisher behave with their default settings.
 _STREAM_GAP = 0.5
 _READ_GAP_IN_COVER = 0.15
@@ -30,6 +31,12 @@ def _number(meaning: str, least: float = 0, most: float = 10**12) -> Any:
 
 def cost(
     listeners: Annotated[int, _number("Pairs of a process and a queue.", 1)] = 10,
+    queues: Annotated[
+        int, _number("Queues that those pairs and the items are spread over.", 1)
+    ] = 1,
+    processes: Annotated[
+        int | None, _number("Each has a subscription.  [default: listeners / queues]", 1)
+    ] = None,
     threads: Annotated[int, _number("Polling threads in each, without triggers.", 1)] = 1,
     idle_hours: Annotated[float, _number("Hours a day with no work.", 0, 24)] = 22,
     items: Annotated[int, _number("Items a day.")] = 1000,
@@ -49,12 +56,21 @@ def cost(
     """
     if items and idle_hours == 24:
         raise typer.BadParameter("--idle-hours 24 leaves no time for items: pass --items 0")
+    if queues > listeners:
+        raise typer.BadParameter("--listeners counts pairs, so it is at least --queues")
+    fewest = math.ceil(listeners / queues)
+    if processes and processes < fewest:
+        raise typer.BadParameter(f"that many listeners need at least --processes {fewest}")
     backed_off = max(interval, max_interval)
-    load = Workload(listeners, threads, idle_hours, items / items_per_message)
+    load = Workload(
+        listeners, queues, processes or fewest, threads, idle_hours, items / items_per_message
+    )
     prices = Prices(storage_price, bus_base, bus_included, bus_price)
     estimates = estimate_all(load, prices, interval, backed_off, trigger_delay)
     if as_json:
-        output.print_json({"estimates": estimates, "verdict": compare(estimates)})
+        credits = {"per_trigger": load.credits_per_trigger, "per_second": credit_rate(load)}
+        verdict = compare(estimates)
+        output.print_json({"estimates": estimates, "credits": credits, "verdict": verdict})
         return
     rows: list[list[str | int]] = [
         ["Idle requests a day", *(each.idle_requests_per_day for each in estimates)],
@@ -67,11 +83,17 @@ def cost(
     ]
     headings = ["", *(f">{each.name.capitalize()}" for each in estimates)]
     output.console().print(output.table(headings, rows), "", compare(estimates), sep="\n")
+    output.say(
+        f"A trigger takes {load.credits_per_trigger:,} Service Bus credits. Busy hours use "
+        f"{credit_rate(load):,g} a second, of the {_CREDITS_A_SECOND:,} that Standard allows."
+    )
 
 
 @dataclass(frozen=True)
 class Workload:
     listeners: int
+    queues: int
+    processes: int
     threads: int
     idle_hours: float
     messages: float
@@ -83,6 +105,16 @@ class Workload:
     @property
     def busy(self) -> float:
         return _DAY - self.idle
+
+    @property
+    def receivers(self) -> float:
+        """The processes that get each trigger: those that listen to its queue."""
+        return self.listeners / self.queues
+
+    @property
+    def credits_per_trigger(self) -> int:
+        """One to send, one for each subscription's rule, and one for each receiver."""
+        return 1 + self.processes + math.ceil(self.receivers)
 
 
 @dataclass(frozen=True)
@@ -124,12 +156,12 @@ def estimate_all(
         backoff_reads = load.messages * math.log2(longest / interval)
         empty = min(pollers * load.busy / interval, pollers * load.busy / longest + backoff_reads)
         # Pollers are out of step, and the first of them to look finds the item.
-        mean = longest / (pollers + 1)
+        mean = longest / (pollers / load.queues + 1)
         return estimate(name, pollers * load.idle / longest, empty, 0, mean, longest)
 
     triggers, empty = _triggers_and_empty_reads(load)
-    link_checks = load.listeners * _DAY / Timing().quiet
-    millions = _DAYS * (triggers * (1 + load.listeners) + link_checks) / 1e6
+    # Sends and receives are billed. A rule takes a credit, but is not a billed operation.
+    millions = _DAYS * (triggers * (1 + load.receivers) + _link_checks(load) * _DAY) / 1e6
     bus = prices.bus_base + prices.bus_per_million * max(0, millions - prices.bus_millions_included)
     return [
         polling("polling", interval),
@@ -138,11 +170,23 @@ def estimate_all(
     ]
 
 
+def credit_rate(load: Workload) -> float:
+    """The credits that are used each second, on average, in the busy hours."""
+    triggers, _ = _triggers_and_empty_reads(load)
+    each_second = triggers / load.busy if load.busy else 0
+    return round(each_second * load.credits_per_trigger + _link_checks(load), 2)
+
+
+def _link_checks(load: Workload) -> float:
+    """In a second."""
+    return load.processes / Timing().quiet
+
+
 def _triggers_and_empty_reads(load: Workload) -> tuple[float, float]:
     """In a day. A lone message has its own trigger; a stream has one for each cover."""
-    if load.messages * _STREAM_GAP > load.busy:
-        return load.busy / MAX_COVER, load.listeners * load.busy / _READ_GAP_IN_COVER
-    for_each = _REQUESTS_AFTER_WORK + _REQUESTS_FOR_NOTHING * (load.listeners - 1)
+    if load.messages * _STREAM_GAP > load.busy * load.queues:
+        return load.queues * load.busy / MAX_COVER, load.listeners * load.busy / _READ_GAP_IN_COVER
+    for_each = _REQUESTS_AFTER_WORK + _REQUESTS_FOR_NOTHING * (load.receivers - 1)
     return load.messages, load.messages * for_each
 
 

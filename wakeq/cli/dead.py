@@ -35,6 +35,8 @@ def list_letters(
     """List a queue's dead letters, and why each died."""
     with existing_queue(name) as (admin, queue):
         letters = admin.dead_letters(queue, limit=None if every else limit + 1)
+        if every or len(letters) <= limit:
+            _warn_of_hidden(admin, queue, len(letters))
     shown = letters if every else letters[:limit]
     if as_json:
         output.print_json(list(map(_fields, shown)))
@@ -56,6 +58,8 @@ def show(name: QueueName, ids: Ids = None, every: Every = False, as_json: AsJson
     with existing_queue(name) as (admin, queue):
         # Only a search by id loads large items from their blobs.
         letters = _find(admin, queue, chosen or [each.id for each in admin.dead_letters(queue)])
+        if every:
+            _warn_of_hidden(admin, queue, len(letters))
     if as_json:
         output.print_json(list(map(_fields, letters)))
         return
@@ -85,6 +89,8 @@ def redrive(
         if chosen:
             _find(admin, queue, chosen)
         moved = admin.redrive(queue, chosen)
+        if every:
+            _warn_of_hidden(admin, queue, 0)
     sentence = f"Redrove {counted(moved, 'dead letter')} to queue {queue.name!r}"
     report(as_json, sentence, queue=queue.name, redriven=moved)
 
@@ -106,6 +112,8 @@ def purge(
             which = counted(len(_find(admin, queue, chosen)), "dead letter")
         confirm(f"Delete {which} of queue {queue.name!r}?", yes)
         deleted = admin.purge_dead(queue, chosen)
+        if every:
+            _warn_of_hidden(admin, queue, 0)
     sentence = f"Deleted {counted(deleted, 'dead letter')} of queue {queue.name!r}"
     report(as_json, sentence, queue=queue.name, deleted=deleted)
 
@@ -122,6 +130,16 @@ def _find(admin: Admin, queue: Queue[Any], ids: list[str]) -> list[DeadLetter]:
         names = ", ".join(map(repr, sorted(missing)[:5]))
         raise CommandError(f"Queue {queue.name!r} has no dead letter {names}; nothing was changed")
     return letters
+
+
+def _warn_of_hidden(admin: Admin, queue: Queue[Any], expected: int) -> None:
+    """Letters that another reader has leased cannot be seen, but they are counted."""
+    if (missed := admin.depth(queue).dead_letters - expected) > 0:
+        typer.echo(
+            f"Storage counts {counted(missed, 'more dead letter')}: they are new, or hidden while "
+            "another command or a listener reads them. Try again in two minutes",
+            err=True,
+        )
 
 
 def _fields(letter: DeadLetter) -> dict[str, object]:

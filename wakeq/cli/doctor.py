@@ -23,10 +23,11 @@ from triggers.router import TriggerRouter
 from triggers.servicebus import ServiceBusAddress
 from wakeq._import_names import NameTaken, check_import_names
 from wakeq.cli import output
-from wakeq.cli.shared import AsJson, load_app, named_queue
+from wakeq.cli.shared import AsJson, counted, load_app, named_queue
 
 _TIMEOUT = 30
 _LINK_ATTEMPTS = 4
+_MOST_NAMED = 10
 _BODY = b'{"from":"wakeq doctor"}'
 _STORAGE_FIX = "Check the address in WAKEQ_STORAGE, and that this machine can reach it."
 _BUS_FIX = (
@@ -87,8 +88,13 @@ class Doctor:
             await self._check("blobs", self._blobs, _STORAGE_FIX, "" if storage_works else "queues")
             bus_works = True
             if channel := self._connection.channel:
-                bus_works = await self._check("subscribe", self._subscribe, _BUS_FIX)
-                bus_works &= await self._check("send", lambda: self._send(channel), _BUS_FIX)
+                subscribed = await self._check("subscribe", self._subscribe, _BUS_FIX)
+                sent = await self._check("send", lambda: self._send(channel), _BUS_FIX)
+                bus_works = subscribed and sent
+                if isinstance(bus := self._connection.settings.bus, ServiceBusAddress):
+                    # Unread subscriptions can be the reason why either of those failed.
+                    needs = "" if subscribed or sent else "the bus"
+                    await self._check("topic", lambda: self._topic(bus), _BUS_FIX, needs)
             needs = "queues" if not storage_works else "" if bus_works else "the bus"
             await self._check("round trip", self._round_trip, _BUS_FIX, needs)
         finally:
@@ -164,6 +170,19 @@ class Doctor:
         )
         await channel.send(trigger, attempts=2)
         return "the bus accepts triggers"
+
+    async def _topic(self, bus: ServiceBusAddress) -> str:
+        if not (unread := await bus.unread_subscriptions()):
+            return "no subscription holds triggers that nobody reads"
+        fullest = sorted(unread, key=lambda each: each[1], reverse=True)[:_MOST_NAMED]
+        names = ", ".join(f"{name} ({waiting:,} waiting)" for name, waiting in fullest)
+        raise WakeqError(
+            f"Nobody reads {counted(len(unread), 'subscription')}: {names}"
+            f"{' and others' if len(unread) > len(fullest) else ''}. Unread triggers can fill the "
+            "topic, which then refuses new ones. Start the process that each is for, or delete it: "
+            "az servicebus topic subscription delete --resource-group GROUP "
+            f"--namespace-name {bus.host.partition('.')[0]} --topic-name {bus.topic} --name NAME"
+        )
 
     async def _round_trip(self) -> str:
         connection, began = self._connection, monotonic()

@@ -41,6 +41,15 @@ class BadInput(Exception):
     """Says where the input is wrong, and why."""
 
 
+def open_text(read: Callable[[], bytes]) -> tuple[io.IncrementalNewlineDecoder, bytes]:
+    """A decoder for the input's encoding, and the first bytes, which were read to tell it."""
+    data = read()
+    while 0 < len(data) < 4 and not data.endswith(b"\n") and (more := read()):
+        data += more
+    decoder = codecs.getincrementaldecoder(json.detect_encoding(data))("surrogateescape")
+    return io.IncrementalNewlineDecoder(decoder, translate=True), data
+
+
 class JsonItems:
     """Reads one JSON array, or else values that each end a line (they may span several).
 
@@ -199,13 +208,11 @@ class JsonItems:
         self._text, self._at = "".join(parts), 0
 
     def _next_text(self) -> str:
-        data = self._read()
+        if self._decoder:
+            data = self._read()
+        else:
+            self._decoder, data = open_text(self._read)
         self._ended = not data
-        if not self._decoder:
-            while 0 < len(data) < 4 and not data.endswith(b"\n") and (more := self._read()):
-                data += more
-            decoder = codecs.getincrementaldecoder(json.detect_encoding(data))("surrogateescape")
-            self._decoder = io.IncrementalNewlineDecoder(decoder, translate=True)
         try:
             return self._decoder.decode(data, self._ended) + "\n" * self._ended
         except UnicodeDecodeError as error:

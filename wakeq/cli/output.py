@@ -1,5 +1,7 @@
 """Prints tables and JSON, in which users' text stays text."""
 
+import base64
+import contextlib
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -77,15 +79,21 @@ def preview(body: bytes, blob: str | None) -> str:
     return text if len(text) <= _PREVIEW else f"{text[:_PREVIEW]}..."
 
 
-def body_fields(body: bytes, blob: str | None) -> dict[str, object]:
-    """`item` is the body exactly as it was written; `text` takes its place if it is not JSON."""
+def body_fields(body: bytes, blob: str | None, format: str = "wakeq") -> dict[str, object]:
+    """`item` is the body exactly as it was written; `text` takes its place if it is not JSON.
+
+    `base64` gives the exact bytes where text cannot.
+    """
     fields: dict[str, object] = {"blob": blob} if blob else {}
-    if body or not blob:
-        try:
+    if blob and not body:
+        return fields
+    if format not in ("text", "bytes"):
+        with contextlib.suppress(ValueError):
             from_json(body, allow_inf_nan=False)
-            fields["item"] = orjson.Fragment(body.translate(None, b"\r\n\t"))
-        except ValueError:
-            fields["text"] = text_of(body)
+            return fields | {"item": orjson.Fragment(body.translate(None, b"\r\n\t"))}
+    fields["text"] = text = text_of(body)
+    if format == "bytes" or text.encode() != body:
+        fields["base64"] = base64.b64encode(body).decode()
     return fields
 
 

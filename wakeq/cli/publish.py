@@ -7,9 +7,8 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -18,11 +17,13 @@ from pubsub.headers import Headers, check_headers
 from pubsub.settings import read_settings
 from triggers import ConfigurationError
 from wakeq.cli import output
-from wakeq.cli.json_items import JsonItems
+from wakeq.cli.json_items import BadInput, JsonItems
+from wakeq.cli.plain_items import Read, text_lines, whole_bytes, whole_text
 from wakeq.cli.shared import (
     FIRST_ANSWER,
     AsJson,
     CommandError,
+    Format,
     QueueName,
     counted,
     named_queue,
@@ -39,19 +40,18 @@ Shards = Annotated[
 ]
 _CHUNK = 256 * 1024
 _PAUSE = 0.1
+_STDIN = Path("-")
 
 
-class Format(StrEnum):
-    WAKEQ = "wakeq"
-    JSON = "json"
-    BASE64 = "base64"
+Split = Callable[[Read, Callable[[list[Any]], None], Path], None]
+"""Reads one file, and emits its items in batches."""
 
 
 def publish(
     name: QueueName,
-    path: Annotated[
-        Path, typer.Argument(metavar="FILE", help="The items; - for standard input.")
-    ] = Path("-"),
+    paths: Annotated[
+        list[Path] | None, typer.Argument(metavar="FILE", help="The items; - for standard input.")
+    ] = None,
     delay: Annotated[
         int, typer.Option(min=0, max=604_800, metavar="SECONDS", help="Hide the items this long.")
     ] = 0,
@@ -62,8 +62,12 @@ def publish(
     pack: Annotated[bool, typer.Option(help="Put many items in each message.")] = True,
     shards: Shards = None,
     format: Annotated[
-        Format, typer.Option(help="json and base64 write bare items, for other consumers.")
+        Format,
+        typer.Option(help="The queue's format. text takes each line, and bytes each file."),
     ] = Format.WAKEQ,
+    whole: Annotated[
+        bool, typer.Option("--whole", help="With --format text: each file is one item.")
+    ] = False,
     lines: Annotated[
         bool | None,
         typer.Option("--lines/--array", help="Whether an array is one item, or holds the items."),
@@ -71,18 +75,22 @@ def publish(
     skip: Annotated[int, typer.Option(min=0, help="Leave out this many items, to resume.")] = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Publish JSON Lines or a JSON array, of any size.
+    """Publish JSON, lines of text or whole files.
 
-    Items are stored exactly as they are written. A bad one stops the load, and the error says
-    which line it is on and how many items were stored before it.
+    JSON may be JSON Lines or one array, of any size. Items are stored exactly as they are written.
+    A bad one stops the load, and the error says where it is and how many were stored before it.
     """
     headers = _parse_headers(header or [], format)
-    file = _open(path)
+    split, paths = _splitter(format, lines, whole), paths or [_STDIN]
+    size = sum(map(_size_of, paths))
+    typed = _STDIN in paths and sys.stdin.isatty()
+    if typed:
+        typer.echo("Type the input; end with Ctrl-D", err=True)
     existing = _existing_shards(name)
     queue = named_queue(name, shards=shards or existing or 1, format=format.value)
     stored, error = 0, None
-    with Publisher() as publisher, _progress(file) as progress:
-        bar = progress.add_task(queue.name, total=os.fstat(file.fileno()).st_size or None, items=0)
+    with Publisher() as publisher, _progress(hidden=typed) as progress:
+        bar = progress.add_task(queue.name, total=size or None, items=0)
 
         def advance(items: int) -> None:
             so_far = progress.tasks[0].fields["items"] + items
@@ -92,7 +100,7 @@ def publish(
             reader.interrupted = True
             signal.signal(number, signal.SIG_DFL)
 
-        reader = InputReader(file, lines=lines, skip=skip, advance=advance)
+        reader = InputReader(paths, split, skip=skip, advance=advance)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, interrupt)
         try:
@@ -109,6 +117,27 @@ def publish(
         report(as_json, sentence, queue=queue.name, stored=stored, ok=not problem)
     if problem:
         raise CommandError(problem)
+
+
+def _splitter(format: Format, lines: bool | None, whole: bool) -> Split:
+    is_json = format not in (Format.TEXT, Format.BYTES)
+    if whole and is_json:
+        raise typer.BadParameter("--whole needs --format text; for a JSON array, pass --lines")
+    if lines is not None and not is_json:
+        raise typer.BadParameter(f"--lines and --array are for JSON, not for --format {format}")
+
+    def split(read: Read, emit: Callable[[list[Any]], None], path: Path) -> None:
+        if is_json:
+            named_as_lines = path.suffix.lower() in (".jsonl", ".ndjson")
+            JsonItems(read, emit).parse(lines=lines, named_as_lines=named_as_lines)
+        elif format is Format.BYTES:
+            whole_bytes(read, emit)
+        elif whole:
+            whole_text(read, emit)
+        else:
+            text_lines(read, emit)
+
+    return split
 
 
 def _parse_headers(pairs: list[str], format: Format) -> Headers:
@@ -179,17 +208,19 @@ def notify(
             publisher.notify(named_queue(name, shards=shards or 1), payload_size=items)
         except NotAnnounced as error:
             raise CommandError(_no_trigger(error)) from None
-    typer.echo(f"Sent a trigger for queue {queue.name!r}")
+    report(False, f"Sent a trigger for queue {queue.name!r}")
 
 
-def _open(path: Path) -> io.FileIO:
-    """Unbuffered, because a thread that waits for input would hold the buffer's lock at exit."""
-    if str(path) == "-":
-        if sys.stdin.isatty():
-            typer.echo("Type one JSON item a line; end with Ctrl-D", err=True)
-        return io.FileIO(sys.stdin.fileno(), closefd=False)
+def _size_of(path: Path) -> int:
+    """Refuses a file that is missing, before anything is stored."""
+    if path == _STDIN:
+        if sys.__stdin__ is None:
+            raise CommandError("Standard input is closed: pipe the items in, or name a file")
+        return os.fstat(sys.stdin.fileno()).st_size
     try:
-        return io.FileIO(path)
+        if path.is_dir():
+            raise CommandError(f"Cannot read {path}: it is a folder; name the files in it")
+        return path.stat().st_size
     except OSError as error:
         hint = "; items go in a file or on standard input" if str(path)[0] in '{["' else ""
         raise CommandError(f"Cannot read {path}: {error.strerror}{hint}") from None
@@ -204,7 +235,7 @@ def _existing_shards(name: str) -> int:
             return 1  # This identity may add messages but not count. Every queue has shard 0.
 
 
-def _progress(file: io.FileIO) -> "Progress":
+def _progress(*, hidden: bool) -> "Progress":
     from rich import progress
 
     return progress.Progress(
@@ -215,33 +246,33 @@ def _progress(file: io.FileIO) -> "Progress":
         progress.TimeElapsedColumn(),
         console=output.console(stderr=True),
         transient=True,
-        disable=not sys.stderr.isatty() or file.isatty(),
+        disable=hidden or not sys.stderr.isatty(),
     )
 
 
 class InputReader:
-    """Reads a file's items on a thread, and gives them in bursts that end when the input pauses.
+    """Reads the files' items on a thread, and gives them in bursts that end when the input pauses.
 
     Each burst is one `publish_many`, so a failure is reported without waiting for more input.
     """
 
     def __init__(
-        self, file: io.FileIO, *, lines: bool | None, skip: int, advance: Callable[[int], None]
+        self, paths: list[Path], split: Split, *, skip: int, advance: Callable[[int], None]
     ) -> None:
-        self._file, self._lines, self._to_skip, self._on_progress = file, lines, skip, advance
-        self._batches: queue.Queue[list[bytes] | Exception | None] = queue.Queue(2)
-        self._batch: list[bytes] = []
+        self._paths, self._split, self._to_skip, self._on_progress = paths, split, skip, advance
+        self._batches: queue.Queue[list[Any] | Exception | None] = queue.Queue(2)
+        self._batch: list[Any] = []
         self.bytes_read = 0
         self.ended = self.interrupted = False
         self.failure: Exception | None = None
         threading.Thread(target=self._read_items, name="wakeq-reader", daemon=True).start()
 
-    def bursts(self) -> Iterator[Iterator[bytes]]:
+    def bursts(self) -> Iterator[Iterator[Any]]:
         while not (self.ended or self.interrupted):
             if self._fetch():
                 yield self._burst()
 
-    def _burst(self) -> Iterator[bytes]:
+    def _burst(self) -> Iterator[Any]:
         while True:
             for item in self._batch:
                 if self.interrupted:
@@ -264,16 +295,27 @@ class InputReader:
         return True
 
     def _read_items(self) -> None:
-        named_as_lines = str(self._file.name).lower().endswith((".jsonl", ".ndjson"))
         try:
-            items = JsonItems(self._read, self._batches.put)
-            items.parse(lines=self._lines, named_as_lines=named_as_lines)
+            for path in self._paths:
+                self._read_file(path)
         except Exception as error:
             self._batches.put(error)
         else:
             self._batches.put(None)
 
-    def _read(self) -> bytes:
-        data = self._file.read(_CHUNK)
-        self.bytes_read += len(data)
-        return data
+    def _read_file(self, path: Path) -> None:
+        def read() -> bytes:
+            data = file.read(_CHUNK)
+            self.bytes_read += len(data)
+            return data
+
+        try:
+            # Unbuffered, because a thread that waits for input would hold a buffer's lock at exit.
+            source = sys.stdin.fileno() if path == _STDIN else path
+            with io.FileIO(source, closefd=path != _STDIN) as file:
+                self._split(read, self._batches.put, path)
+        except OSError as error:
+            name = "standard input" if path == _STDIN else path
+            raise BadInput(f"Cannot read {name}: {error.strerror}") from None
+        except BadInput as error:
+            raise BadInput(f"{path}: {error}") if len(self._paths) > 1 else error from None

@@ -21,7 +21,7 @@ from wakeq.cli.shared import (
     LogLevel,
     LogLevelOption,
     load_app,
-    own_command,
+    run_command,
     start_logging,
     time_to_stop,
 )
@@ -42,7 +42,7 @@ def run(
         int | None, typer.Option(min=0, max=65_535, help="Serve /health and /metrics here.")
     ] = None,
     host: Annotated[str, typer.Option(help="The address for --port.")] = "127.0.0.1",
-    log_level: LogLevelOption = LogLevel.INFO,
+    log_level: LogLevelOption = None,
     port_folder: Annotated[Path | None, typer.Option(hidden=True)] = None,
     retire_signal: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
@@ -67,13 +67,13 @@ def run(
 
 
 def _run_processes(
-    spec: str, count: int, reload: bool, host: str, port: int | None, log_level: LogLevel
+    spec: str, count: int, reload: bool, host: str, port: int | None, log_level: LogLevel | None
 ) -> None:
     app = load_app(spec)
     _check(app, count)
     start_logging(log_level)
     with tempfile.TemporaryDirectory(prefix="wakeq-ports-") as ports:
-        command = own_command("run", spec, "--log-level", log_level)
+        command = run_command(spec, log_level)
         if port is not None:
             command += ["--port", "0", "--port-folder", ports]
         # Python would trust its cached bytecode after two edits in one second.

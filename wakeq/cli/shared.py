@@ -1,5 +1,6 @@
 """What the commands share: settings, queues by name, logging, and loading `worker:app`."""
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -8,6 +9,7 @@ import os
 import sys
 from collections.abc import Callable
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -29,6 +31,8 @@ _SETTINGS = {
     "topic": "The topic that carries triggers.",
 }
 _flags_given: list[str] = []
+_NO_LOGGING = logging.NullHandler()
+"""Keeps warnings off standard error, until a command calls `start_logging`."""
 
 FIRST_ANSWER = 2
 """Seconds of retries for a command's first request, which most often fails for a wrong address."""
@@ -36,6 +40,14 @@ FIRST_ANSWER = 2
 
 class CommandError(WakeqError):
     """An expected failure: one line on standard error, and exit code 1."""
+
+
+class Format(StrEnum):
+    WAKEQ = "wakeq"
+    JSON = "json"
+    BASE64 = "base64"
+    TEXT = "text"
+    BYTES = "bytes"
 
 
 class LogLevel(StrEnum):
@@ -51,39 +63,59 @@ AppSpec = Annotated[
 QueueName = Annotated[str, typer.Argument(metavar="QUEUE", help="The queue's name.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
-LogLevelOption = Annotated[LogLevel, typer.Option(case_sensitive=False, help="The least to log.")]
+LogLevelOption = Annotated[
+    LogLevel | None, typer.Option(case_sensitive=False, help="The least to log.  [default: info]")
+]
+
+
+def with_env_file(command: Callable[..., None]) -> Callable[..., None]:
+    """Add --env-file. It sets the variables, so the app and child processes get them too."""
+
+    @functools.wraps(command)
+    def configured(*, env_file: list[Path] | None, **arguments: Any) -> None:
+        for path in env_file or ():
+            from wakeq.cli.env_file import load_env_file
+
+            load_env_file(path)
+        command(**arguments)
+
+    option = typer.Option(metavar="FILE", help="Set the variables in this file; repeat for more.")
+    return _with_options(configured, {"env_file": Annotated[list[Path] | None, option]})
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Add --storage, --bus and --topic. They set the variables, so child processes get them too."""
+    """Add --env-file, and --storage, --bus and --topic, which set their variables after it."""
 
     @functools.wraps(command)
     def configured(**arguments: Any) -> None:
-        # Keep warnings off standard error, unless the command calls `start_logging`.
         for library in ("wakeq", "azure"):
-            logging.getLogger(library).addHandler(logging.NullHandler())
+            logging.getLogger(library).addHandler(_NO_LOGGING)
         for name in _SETTINGS:
             if (value := arguments.pop(name)) is not None:
                 os.environ[f"WAKEQ_{name.upper()}"] = value
                 _flags_given.append(name)
         command(**arguments)
 
+    options: dict[str, object] = {
+        name: Annotated[str | None, typer.Option(help=f"{what}  [default: $WAKEQ_{name.upper()}]")]
+        for name, what in _SETTINGS.items()
+    }
+    return with_env_file(_with_options(configured, options))
+
+
+def _with_options(wrapper: Callable[..., None], options: dict[str, object]) -> Callable[..., None]:
+    """Show Typer these options beside those of the wrapped command."""
+    own = inspect.signature(wrapper, eval_str=True).parameters.values()
     added = [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=typer.Option(None, help=f"{meaning}  [default: $WAKEQ_{name.upper()}]"),
-            annotation=str | None,
-        )
-        for name, meaning in _SETTINGS.items()
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in options.items()
     ]
-    own = inspect.signature(command, eval_str=True).parameters.values()
-    configured.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-    return configured
+    wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+    return wrapper
 
 
 def named_queue(name: str, **options: Any) -> Queue[Any]:
-    """A queue whose items are JSON text, untouched."""
+    """A queue whose items are JSON text, untouched, unless its format is text or bytes."""
     try:
         return Queue(name, RawJson, **options)
     except ValueError as error:
@@ -103,10 +135,12 @@ def require_store(storage: Storage) -> None:
 
 
 def report(as_json: bool, sentence: str, **facts: object) -> None:
-    if as_json:
-        output.print_json(facts)
-    else:
-        output.say(sentence)
+    """Say what was done. If nobody reads that, it was still done, so it is no failure."""
+    with contextlib.suppress(BrokenPipeError):
+        if as_json:
+            output.print_json(facts)
+        else:
+            output.say(sentence)
 
 
 def confirm(question: str, yes: bool) -> None:
@@ -120,19 +154,23 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def start_logging(level: LogLevel = LogLevel.INFO) -> None:
+def start_logging(level: LogLevel | None) -> None:
     """Log to standard error, unless the application has set up logging of its own."""
     logging.basicConfig(
-        level=max(logging.INFO, logging.getLevelNamesMapping()[level.name]),
+        level=max(logging.INFO, logging.getLevelNamesMapping()[(level or LogLevel.INFO).name]),
         format="%(asctime)s %(levelname)s %(name)s[%(process)d] %(message)s",
     )
-    logging.getLogger("wakeq").setLevel(level.name)
+    ours = logging.getLogger("wakeq")
+    ours.setLevel(level.name if level else ours.level or logging.INFO)
+    # If a start-up hook takes the root's handlers away, Python then still prints warnings.
+    ours.removeHandler(_NO_LOGGING)
     logging.getLogger("azure").setLevel(logging.ERROR)
 
 
-def own_command(*arguments: str) -> list[str]:
-    """`wakeq ARGUMENTS`, for a child process. -P keeps the current folder from hiding wakeq."""
-    return [sys.executable, "-P", "-m", "wakeq", *arguments]
+def run_command(spec: str, level: LogLevel | None) -> list[str]:
+    """`wakeq run`, for a child process. -P keeps the current folder from hiding wakeq."""
+    options = ["--log-level", level] if level else []
+    return [sys.executable, "-P", "-m", "wakeq", "run", spec, *options]
 
 
 def time_to_stop(app: "Listener") -> float:

@@ -1,0 +1,74 @@
+"""Splits input that is not JSON into items: one for each line, or one for the whole file."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from typing import AnyStr
+
+from pubsub.stores.base import MAX_MESSAGE_BYTES
+from wakeq.cli.json_items import BadInput, open_text
+
+Read = Callable[[], bytes]
+"""Gives the next bytes, and none at the end."""
+
+_UNDECODED = re.compile(r"[\ud800-\udfff]")
+_TOO_LONG = f"is too long: a message holds {MAX_MESSAGE_BYTES:,} bytes"
+
+
+def text_lines(read: Read, emit: Callable[[list[str]], None]) -> None:
+    """Each line that is not blank. All that are complete are emitted before the next `read`."""
+    number, unfinished = 0, ""
+    for text in itertools.chain(_decoded(read), ["\n"]):
+        *lines, unfinished = (unfinished + text).split("\n")
+        ready = []
+        try:
+            for line in lines:
+                number += 1
+                # Files that were joined with `cat` have byte order marks between their lines.
+                if (item := line.removeprefix("\ufeff")).strip():
+                    ready.append(_checked(item, f"Line {number}"))
+        finally:
+            emit(ready)
+        _checked(unfinished, f"Line {number + 1}")
+
+
+def whole_text(read: Read, emit: Callable[[list[str]], None]) -> None:
+    whole = ""
+    for text in _decoded(read):
+        whole = _checked(whole + text, "The input")
+    emit([_not_empty(whole)])
+
+
+def whole_bytes(read: Read, emit: Callable[[list[bytes]], None]) -> None:
+    whole = b""
+    while data := read():
+        if len(whole := whole + data) > MAX_MESSAGE_BYTES:
+            raise BadInput(f"The input {_TOO_LONG}, after base64")
+    emit([_not_empty(whole)])
+
+
+def _decoded(read: Read) -> Iterator[str]:
+    """Every line ends in LF, since a message cannot carry a CR."""
+    decoder, data = open_text(read)
+    try:
+        while data:
+            yield decoder.decode(data)
+            data = read()
+        yield decoder.decode(b"", True)
+    except UnicodeDecodeError as error:
+        raise BadInput(f"The input is not valid {error.encoding}; save it as UTF-8") from None
+
+
+def _checked(text: str, where: str) -> str:
+    if _UNDECODED.search(text):
+        raise BadInput(f"{where} is not UTF-8; save the file as UTF-8, or pass --format bytes")
+    if len(text) > MAX_MESSAGE_BYTES:
+        raise BadInput(f"{where} {_TOO_LONG}")
+    return text
+
+
+def _not_empty(whole: AnyStr) -> AnyStr:
+    """Most often, the command before it in a pipe has failed."""
+    if not whole:
+        raise BadInput("The input is empty")
+    return whole
