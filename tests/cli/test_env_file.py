@@ -56,9 +56,19 @@ def test_a_bad_line_is_named_without_its_secret(load, line):
     assert "s3cret" not in str(raised.value).rpartition(".env")[2]
 
 
-def test_a_file_that_is_far_too_long_is_refused(load):
-    with pytest.raises(ConfigurationError, match="bytes long"):
-        load("A=1\n" * 300_000)
+@pytest.mark.parametrize(("lines", "message"), [(0, "is empty"), (300_000, "bytes long")])
+def test_a_file_that_is_empty_or_far_too_long_is_refused(load, lines, message):
+    with pytest.raises(ConfigurationError, match=message):
+        load("A=1\n" * lines)
+
+
+def test_it_is_loaded_before_libraries_that_read_variables_as_they_are_imported(
+    folder, monkeypatch
+):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    printed = wakeq("doctor", "--env-file=missing.env", code=1).stderr
+    imported = {line.split("|")[-1].strip().split(".")[0] for line in printed.splitlines()}
+    assert "dotenv" in imported and not imported & {"aiohttp", "azure", "opentelemetry"}
 
 
 @pytest.mark.parametrize("name", _COMMANDS)

@@ -114,3 +114,11 @@ def test_dead_letters_that_another_reader_hides_are_not_passed_over_in_silence(e
     asyncio.run(lease())
     for command in ["list", "jobs"], ["redrive", "jobs", "--all"]:
         assert "Storage counts 1 more dead letter" in wakeq("dead", *command).stderr
+
+
+def test_a_long_purge_shows_its_progress(proxy, queue_name):
+    settings = "--storage", proxy.connection_string, "--bus", "none"
+    wakeq("publish", queue_name, "--no-pack", *settings, stdin="1\n2")
+    proxy.clear_slowly(2)
+    done = wakeq("purge", queue_name, "--yes", "--json", *settings)
+    assert "about 2 messages left" in done.stderr and json.loads(done.stdout)["messages"] == 2

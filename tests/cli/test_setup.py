@@ -77,3 +77,14 @@ def test_the_roles_cover_all_that_a_listener_calls(embedded, standin, write_work
         "Azure Service Bus Data Receiver": ["its own subscription"],
     }
     assert not os.path.exists(os.environ["WAKEQ_STORAGE"])
+
+
+def test_doctor_names_a_subscription_that_nobody_reads(embedded, standin, write_worker, queue_name):
+    write_worker()
+    bus = "--bus", standin.connection_string
+    wakeq("provision", "worker:app", "--subscription", "forgotten", *bus)
+    wakeq("publish", queue_name, *bus, stdin="1")
+    standin.skip_time(301)
+    report = wakeq_json("doctor", *bus, code=1)
+    [failed] = [each for each in report["checks"] if each["outcome"] == "failed"]
+    assert "forgotten (1 waiting)" in failed["detail"] and "subscription delete" in failed["detail"]

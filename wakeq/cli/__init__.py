@@ -9,6 +9,7 @@ import io
 import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import typer
@@ -52,9 +53,24 @@ _COMMANDS = {
 def main() -> None:
     with _standard_streams(), _reporting_failures():
         check_import_names()
+        _load_env_files(sys.argv[1:])
         # No option before the command takes a value, so the first other word is the command.
         chosen = next((word for word in sys.argv[1:] if not word.startswith("-")), None)
         sys.exit(_build(chosen)(prog_name="wakeq", standalone_mode=False))
+
+
+def _load_env_files(words: list[str]) -> None:
+    """Libraries read variables such as SSL_CERT_FILE as they are imported, so this comes first."""
+    remaining = iter(words)
+    for word in remaining:
+        option, equals, value = word.partition("=")
+        if (
+            option == "--env-file"
+            and (path := value if equals else next(remaining, None)) is not None
+        ):
+            from wakeq.cli.env_file import load_env_file
+
+            load_env_file(Path(path))
 
 
 def _build(chosen: str | None) -> typer.Typer:

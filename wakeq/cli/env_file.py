@@ -4,7 +4,6 @@ import io
 import json
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
 
 from dotenv.parser import Binding, parse_stream
@@ -26,12 +25,11 @@ def load_env_file(path: Path) -> None:
         if binding.key is None and not binding.error:  # A comment.
             continue
         try:
-            name, value = _variable(binding, os.environ)
+            _set_variable(binding)
         except ValueError as error:
             text, line = binding.original
             line += text[: -len(text.lstrip())].count("\n")  # It starts at any blank lines above.
             raise ConfigurationError(f"Line {line} of the env file {path} {error}") from None
-        os.environ[name] = value
 
 
 def _read(path: Path) -> str:
@@ -40,6 +38,8 @@ def _read(path: Path) -> str:
             data = file.read(_MAX_BYTES + 1)
         if len(data) > _MAX_BYTES:
             raise ConfigurationError(f"The env file {path} is over {_MAX_BYTES:,} bytes long")
+        if not data.strip():  # Whatever should have written it has probably failed.
+            raise ConfigurationError(f"The env file {path} is empty; fill it, or leave it out")
         return data.decode(json.detect_encoding(data), "surrogateescape")
     except OSError as error:
         raise ConfigurationError(f"Cannot read the env file {path}: {error.strerror}") from None
@@ -47,24 +47,27 @@ def _read(path: Path) -> str:
         raise ConfigurationError(f"The env file {path} is not text; save it as UTF-8") from None
 
 
-def _variable(binding: Binding, known: Mapping[str, str]) -> tuple[str, str]:
+def _set_variable(binding: Binding) -> None:
     name, value = binding.key, binding.value
     if name is None or value is None or not _NAME.fullmatch(name):
         raise ValueError("is not NAME=VALUE; check its name, its = and its quotes")
     if _NOT_TEXT.search(value):
         raise ValueError("is not UTF-8 text; save the file as UTF-8")
     if not _SINGLE_QUOTED.match(binding.original.string):
-        value = _expand(value, known)
+        value = _expand(value)
     if name.startswith("WAKEQ_") and any(character < " " for character in value.strip()):
         raise ValueError(
             f"puts a line break, tab or the like into {name}; "
             "keep it on one line, and put a value with backslashes in single quotes"
         )
-    return name, value
+    try:
+        os.environ[name] = value
+    except UnicodeEncodeError:
+        raise ValueError("has a character that this locale lacks; set PYTHONUTF8=1") from None
 
 
-def _expand(value: str, known: Mapping[str, str]) -> str:
-    parts = list(parse_variables(value))
+def _expand(value: str) -> str:
+    parts, known = list(parse_variables(value)), os.environ
     if any(isinstance(p, Variable) and p.default is None and p.name not in known for p in parts):
         raise ValueError(
             "uses a ${variable} that is not set; set it, or put the value in single quotes "

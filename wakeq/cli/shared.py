@@ -9,7 +9,6 @@ import os
 import sys
 from collections.abc import Callable
 from enum import StrEnum
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -69,18 +68,14 @@ LogLevelOption = Annotated[
 
 
 def with_env_file(command: Callable[..., None]) -> Callable[..., None]:
-    """Add --env-file. It sets the variables, so the app and child processes get them too."""
+    """Accept --env-file, and list it in the help. `main` has already loaded the files."""
 
     @functools.wraps(command)
-    def configured(*, env_file: list[Path] | None, **arguments: Any) -> None:
-        for path in env_file or ():
-            from wakeq.cli.env_file import load_env_file
-
-            load_env_file(path)
+    def configured(*, env_file: list[str] | None, **arguments: Any) -> None:
         command(**arguments)
 
     option = typer.Option(metavar="FILE", help="Set the variables in this file; repeat for more.")
-    return _with_options(configured, {"env_file": Annotated[list[Path] | None, option]})
+    return _with_options(configured, {"env_file": Annotated[list[str] | None, option]})
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
