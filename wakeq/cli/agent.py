@@ -12,7 +12,7 @@ from wakeq.cli.shared import (
     CommandError,
     LogLevelOption,
     load_app,
-    run_command,
+    own_command,
     start_logging,
     time_to_stop,
 )
@@ -73,7 +73,7 @@ def agent(
         target = scaling.Callback(_load(callback), _load(current) if current else None)
     else:
         retire = int(getattr(signal, "SIGUSR2", 0))  # Windows has none.
-        command = [*run_command(spec, log_level), f"--retire-signal={retire}"]
+        command = own_command("run", spec, f"--retire-signal={retire}", log_level=log_level)
         target = scaling.LocalProcesses(command, grace=time_to_stop(app), retire_signal=retire)
     chosen = _load(policy) if policy else None
     try:

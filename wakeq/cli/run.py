@@ -21,7 +21,7 @@ from wakeq.cli.shared import (
     LogLevel,
     LogLevelOption,
     load_app,
-    run_command,
+    own_command,
     start_logging,
     time_to_stop,
 )
@@ -73,7 +73,7 @@ def _run_processes(
     _check(app, count)
     start_logging(log_level)
     with tempfile.TemporaryDirectory(prefix="wakeq-ports-") as ports:
-        command = run_command(spec, log_level)
+        command = own_command("run", spec, log_level=log_level)
         if port is not None:
             command += ["--port", "0", "--port-folder", ports]
         # Python would trust its cached bytecode after two edits in one second.

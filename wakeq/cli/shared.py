@@ -162,10 +162,10 @@ def start_logging(level: LogLevel | None) -> None:
     logging.getLogger("azure").setLevel(logging.ERROR)
 
 
-def run_command(spec: str, level: LogLevel | None) -> list[str]:
-    """`wakeq run`, for a child process. -P keeps the current folder from hiding wakeq."""
-    options = ["--log-level", level] if level else []
-    return [sys.executable, "-P", "-m", "wakeq", "run", spec, *options]
+def own_command(*arguments: str, log_level: LogLevel | None = None) -> list[str]:
+    """`wakeq ARGUMENTS`, for a child process. -P keeps the current folder from hiding wakeq."""
+    options = ["--log-level", log_level] if log_level else []
+    return [sys.executable, "-P", "-m", "wakeq", *arguments, *options]
 
 
 def time_to_stop(app: "Listener") -> float:
