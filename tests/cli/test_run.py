@@ -127,6 +127,7 @@ def test_reload_runs_the_changed_code(embedded, write_worker, folder, queue_name
         running.saying("link is up", times=2)
         publish(queue_name, "one")
         assert running.saying("changed one")
+        assert not (folder / "__pycache__").exists()  # It could hide an edit in the same second.
         assert running.stop() == 0
 
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import sys
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -69,6 +70,9 @@ def run(
 def _run_processes(
     spec: str, count: int, reload: bool, host: str, port: int | None, log_level: LogLevel | None
 ) -> None:
+    if reload:  # Python would trust its cached bytecode after two edits in one second.
+        sys.dont_write_bytecode = True
+        os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
     app = load_app(spec)
     _check(app, count)
     start_logging(log_level)
@@ -76,9 +80,7 @@ def _run_processes(
         command = own_command("run", spec, log_level=log_level)
         if port is not None:
             command += ["--port", "0", "--port-folder", ports]
-        # Python would trust its cached bytecode after two edits in one second.
-        env = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"} if reload else None
-        supervisor = Supervisor(command, grace=time_to_stop(app), env=env)
+        supervisor = Supervisor(command, grace=time_to_stop(app))
         if port is not None:
             from wakeq.cli.health import ManyProcesses, start_server
 
