@@ -10,7 +10,7 @@ import contextlib
 import subprocess
 import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from listener.scaling import orphan_reaper
@@ -47,12 +47,11 @@ class Supervisor:
         *,
         grace: float = 40,
         retire_signal: int | None = None,
-        env: Mapping[str, str] | None = None,
         restarts: Backoff = _RESTARTS,
     ) -> None:
         if isinstance(command, str) or not command:
             raise ValueError(f"command must be a list of words, not {command!r}")
-        self._command, self._grace, self._env, self._restarts = command, grace, env, restarts
+        self._command, self._grace, self._restarts = command, grace, restarts
         self._stop_requests: list[asyncio.Future[None]] = []
         self._retire_signal = retire_signal
         self._closing, self._progress = False, Signal()
@@ -97,7 +96,7 @@ class Supervisor:
         """Run one copy, and return a sentence about how it ended."""
         try:
             process = await asyncio.create_subprocess_exec(
-                *self._command, stdin=DEVNULL, env=self._env, **_OWN_GROUP
+                *self._command, stdin=DEVNULL, **_OWN_GROUP
             )
         except OSError as error:
             return f"A worker process could not start: {error}"
