@@ -56,6 +56,7 @@ _RENEW_AFTER = 0.4
 _SAVE_PROGRESS_EVERY = 2.0
 _BARE_SUSPECT_HEAD_START = 3.0
 _SUSPECTS_KEPT_WAITING = 8
+_TIME_TO_COME_BACK = 5.0
 _PIECES_AT_ONCE = 32
 _SETTLE_TIMEOUT_AT_STOP = 4.0
 _MOST_LOST_MESSAGES = 1000
@@ -269,10 +270,23 @@ class Consumer(Reader):
             has_notes = await message.note_start_as_suspect(slots, alone)
             await self._run(message, may_run=has_notes)
             self._runner.policy.flush()
-            # The slot is kept until the message is gone, or the next suspect's crash would be
-            # blamed on it, and until its handlers have ended, which a lost lease does not do.
-            while message.progress in self.leased or not message.progress.is_complete:
+            await self._wait_until_gone(message)
+
+    async def _wait_until_gone(self, suspect: "LeasedMessage") -> None:
+        """While its notes say that it is running, the next suspect's crash would be blamed on it.
+
+        A lost lease neither clears the notes nor ends its handlers.
+        """
+        patience = self.options.lease + _TIME_TO_COME_BACK
+        deadline = monotonic() + patience
+        while True:
+            if suspect.progress in self.leased or not suspect.progress.is_complete:
                 await self._message_ended.wait()
+                deadline = monotonic() + patience
+            elif suspect in self._lost and monotonic() < deadline:
+                await self._message_ended.wait(_TICK)
+            else:
+                return
 
     async def _run(self, message: "LeasedMessage", *, may_run: bool = True) -> None:
         progress = message.progress
@@ -523,7 +537,7 @@ class LeasedMessage:
         if self.is_bare:
             return True
         if text := self._text_with_notes():
-            with self._losing_lease_on_failure():
+            with self._losing_lease_on_failure(), self._holding_on_if_it_expires():
                 await self._extend_lease(text)
         return text is not None
 
@@ -614,7 +628,7 @@ class LeasedMessage:
 
     async def _save(self) -> None:
         try:
-            with self._losing_lease_on_failure():
+            with self._losing_lease_on_failure(), self._holding_on_if_it_expires():
                 await self._store_outcomes()
         finally:
             self._saving = False
@@ -784,6 +798,17 @@ class LeasedMessage:
             self._all_succeeded = False
             self._end_lease(Lease.ENDED)
             raise
+
+    @contextlib.contextmanager
+    def _holding_on_if_it_expires(self) -> Iterator[None]:
+        """One that expires may never come back, so it is kept through an outage of storage."""
+        try:
+            yield
+        except Unavailable as error:
+            if self._expires_at == math.inf or self._lease is not Lease.HELD:
+                raise
+            name = self._consumer.queue.name
+            log.warning("An expiring message of queue %r is not saved yet: %s", name, error)
 
     def _text_with_notes(self) -> str | None:
         """The message without the items whose outcomes are stored. None if that does not fit."""

@@ -153,9 +153,12 @@ def triage(pack: Pack, reads: int, max_attempts: int) -> Action:
     if crashes and slots and len(pack) > 1:
         return Action.SPLIT
     if crashes and slots == 1:
+        was_blamed = pack.blames > 0
         pack.attempts += 1
         pack.blames += 2 if was_alone else 1
-        if pack.blames >= _MOST_BLAMES or (was_alone and pack.attempts >= max_attempts):
+        # To another listener a storage fault looks like a crash, so two of them must never kill.
+        is_sure = was_alone and (max_attempts > _SUSPECT_AFTER_CRASHES or was_blamed)
+        if pack.blames >= _MOST_BLAMES or (is_sure and pack.attempts >= max_attempts):
             return Action.DEAD
     elif crashes == len(pack) == 1 and not was_suspect and pack.attempts + 1 < max_attempts:
         pack.attempts += 1

@@ -140,3 +140,28 @@ async def test_a_message_on_azurite_is_retried_after_it_would_have_expired(
     assert runs == [7, 7]
     async with AsyncAdmin(**settings) as admin:
         assert (await admin.depth(queue)).messages == 0
+
+
+@formats
+@virtual
+async def test_a_retry_is_stored_even_if_storage_is_down_until_after_the_expiry(world, format):
+    app, runs, ends = world.listener(), [], now() + 200
+
+    @app.on(Queue("jobs", int, format=format))
+    async def handle(item):
+        runs.append(item)
+        if len(runs) == 1:
+            await world.store.clear("jobs")  # It expires.
+            raise Retry
+
+    await put_expiring(world, 30)
+    expiring = world.tap
+
+    async def tap(operation, args, call):
+        if operation.startswith("put") and now() < ends:
+            raise Unavailable("503")
+        return await expiring(operation, args, call)
+
+    world.tap = tap
+    await world.start(app)
+    assert runs == [7, 7]

@@ -69,12 +69,12 @@ def crash_until_dead(most):
 @pytest.mark.parametrize("most", [2, 3, 5, 10, 25])
 def test_a_killer_runs_five_times_at_most_and_last_of_all_alone(most):
     actions = crash_until_dead(most)
-    assert len(actions) - 1 == min(5, most)
+    assert len(actions) - 1 == max(3, min(5, most))
     assert actions[-2] is Action.RUN_AS_SUSPECT
 
 
-def test_with_one_attempt_a_suspect_still_runs_alone_before_it_is_blamed():
-    assert crash_until_dead(1) == [Action.RUN, Action.RUN_AS_SUSPECT, Action.DEAD]
+def test_with_one_attempt_a_suspect_still_runs_alone_twice_before_it_is_dead():
+    assert crash_until_dead(1) == [Action.RUN, *[Action.RUN_AS_SUSPECT] * 2, Action.DEAD]
 
 
 @seeded
