@@ -21,7 +21,7 @@ class Process:
         """What a handler gave as the cause, if one killed it."""
         self.context = contextvars.Context()
         self.context.run(_owner.set, self)
-        self.alive, self.paused = True, False
+        self.alive, self.paused, self.stopped_cleanly = True, False, False
         self.resumed_at = -math.inf
         self.lag = 0.0
         """How far suspensions have put its monotonic clock behind."""

@@ -1,5 +1,6 @@
 """The storage that all processes share, and each one's faulty way to it over the network."""
 
+import functools
 import math
 
 from pubsub.errors import LeaseLost
@@ -35,6 +36,11 @@ class StorageService:
         self._expiry_times = {}
         self._expired = {}
         """The queue of each expired message that the memory store still has."""
+
+    @functools.cached_property
+    def records(self):
+        """Made on first use, since it needs the running loop."""
+        return self.memory.connect_records()
 
     def put_expiring(self, queue, text, seconds):
         """Store a message as another producer would. Gives its id."""
@@ -96,6 +102,11 @@ class StorageService:
         messages = [self._with_expiry(one) for one in peeked if one.id not in self._expired]
         return messages, len(messages)
 
+    def commit(self, partition, writes, process):
+        versions = at_once(self.records.commit(partition, writes))
+        self.observer.on_commit(process, partition, writes)
+        return versions, " ".join(f"{'-' if w.data is None else '+'}{w.key}" for w in writes)
+
     def _with_expiry(self, message):
         if message.id not in self._expiry_times:
             return message
@@ -123,6 +134,9 @@ class FaultyStorage:
 
     def connect(self, *, create=True):
         return _FaultyQueues(self), _FaultyBlobs(self)
+
+    def connect_records(self, *, create=True):
+        return _FaultyRecords(self)
 
     def request(self, verb, name, effect):
         self._on_request(self.process, verb, name)
@@ -195,3 +209,44 @@ class _FaultyBlobs(_FaultyStore):
             return at_once(getattr(self._service.blobs, verb)(name, *data)), "done"
 
         return self._request(f"{verb} blob of", name.partition("/")[0], effect)
+
+
+class _FaultyRecords(_FaultyStore):
+    """Its requests are "records get", "records commit" and so on, for a fault's `only`."""
+
+    _has_had_an_answer = False
+
+    async def create(self):
+        await self._call("create", "table", lambda: (at_once(self._records.create()), "done"))
+
+    async def get(self, partition, key):
+        def effect():
+            row = at_once(self._records.get(partition, key))
+            return row, f"{key} at version {row.version}" if row else f"no {key}"
+
+        return await self._call("get", partition, effect)
+
+    async def scan(self, partition, **bounds):
+        def effect():
+            rows = at_once(self._records.scan(partition, **bounds))
+            return rows, " ".join(row.key for row in rows) or "nothing"
+
+        return await self._call("scan", partition, effect)
+
+    async def commit(self, partition, writes):
+        effect = functools.partial(self._service.commit, partition, list(writes), self._process)
+        return await self._call("commit", partition, effect)
+
+    def now(self):
+        """The time of storage, whatever this process's own clock says."""
+        loop = self._network.loop
+        return loop.epoch + loop.now if self._has_had_an_answer else None
+
+    @property
+    def _records(self):
+        return self._service.records
+
+    async def _call(self, verb, partition, effect):
+        answer = await self._request(f"records {verb}", partition, effect)
+        self._has_had_an_answer = True
+        return answer

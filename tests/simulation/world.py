@@ -241,6 +241,7 @@ class World:
     def _start_listener(self, name):
         async def serve():
             await app.serve()
+            process.stopped_cleanly = True
             self._kill(process, "after a clean stop")
 
         if name not in self.running and not self._result.done():

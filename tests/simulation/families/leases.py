@@ -6,7 +6,7 @@ from listener.consumer import LeasedMessage
 from listener.rules import outcome
 from tests.simulation.faults import PAUSES, Fault
 from tests.simulation.items.programs import ItemFamily
-from tests.simulation.items.scenario import Theme, generate
+from tests.simulation.items.scenario import Item, Publish, Theme, generate
 
 _LOST_RENEWALS = Theme(
     listeners=(1,),
@@ -39,6 +39,17 @@ def every_suspect_is_blamed(patch):
     patch(outcome, "triage", blame)
 
 
+def one_crash_as_the_sole_suspect_is_enough(patch):
+    patch(outcome, "_MOST_BLAMES", 1)
+
+
+def company_goes_unnoted(patch):
+    async def stay_alone(message):
+        """The message goes on saying that it runs alone."""
+
+    patch(LeasedMessage, "note_company", stay_alone)
+
+
 def a_deferral_costs_an_attempt(patch):
     divide = outcome.divide
 
@@ -52,11 +63,31 @@ def a_deferral_costs_an_attempt(patch):
     patch(outcome, "divide", divide_as_failures)
 
 
+def _with_a_killer_beside_a_suspect(scenario, rng):
+    """A killer arrives while a sound item runs alone, as a suspect on its last attempt."""
+
+    def publish(at, item):
+        return Publish(at, "P1", "one by one", (item,), (0,), delay=0, then="lives")
+
+    killer_at = 2 * scenario.lease + rng.uniform(12, 16)
+    return scenario._replace(
+        max_attempts=3,
+        listeners={"L1": scenario.listeners["L1"]._replace(starts_at=0, concurrency=32)},
+        publishes=[
+            publish(0, Item("long1", "long", 25)),
+            publish(killer_at, Item("killer2", "killer")),
+        ],
+        faults=[Fault(at, "kill", "L1", 0.5) for at in (3, scenario.lease + 7)],
+    )
+
+
 class LeasesFamily(ItemFamily):
     seeds = range(25)
     broken_rules: ClassVar = {
         a_message_that_comes_back_is_not_recognised: "repeated",
         every_suspect_is_blamed: "wrongly dead",
+        one_crash_as_the_sole_suspect_is_enough: "wrongly dead",
+        company_goes_unnoted: "wrongly dead",
         a_deferral_costs_an_attempt: "wrongly dead",
     }
 
@@ -70,7 +101,16 @@ class LeasesFamily(ItemFamily):
         if self._only_renewals_fail:
             return scenario._replace(faults=[lost_answers._replace(only="update")])
         only = rng.choice(("update", "update", "lease", "delete", "put", ""))
-        return scenario._replace(faults=[*scenario.faults, lost_answers._replace(only=only)])
+        # One kill makes no suspect, so these come about as often as the messages come back.
+        gap = scenario.lease + rng.uniform(1, 4)
+        kills = [
+            Fault(round(first + 1 + n * gap, 3), "kill", name, 0.5, steps=rng.randint(0, 40))
+            for n in range(rng.choice((0, 0, 2, 4, 6)))
+            for name in scenario.listeners
+        ]
+        faults = [*scenario.faults, *kills, lost_answers._replace(only=only)]
+        scenario = scenario._replace(faults=faults)
+        return _with_a_killer_beside_a_suspect(scenario, rng) if rng.random() < 0.2 else scenario
 
     def must_run_once(self):
         """A lone listener knows each message that it lost, when it comes back."""

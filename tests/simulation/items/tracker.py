@@ -12,7 +12,7 @@ from tests.simulation.items.scenario import Item
 from tests.simulation.loop import Process
 
 INPUT, OUTPUT = "jobs", "results"
-_CRASHES_AS_SOLE_SUSPECT = 3
+_MOST_BLAMES = 6
 
 
 def output_of(name):
@@ -20,7 +20,7 @@ def output_of(name):
 
 
 class Crash(NamedTuple):
-    """A lease on an item ran out."""
+    """A lease on an item ran out, and the process that had it did not get it straight back."""
 
     killer: str | None
     """The item that killed the lease's holder. None if the cause came from outside."""
@@ -54,6 +54,9 @@ class _TrackedMessage:
     items: list[TrackedItem] = field(default_factory=list)
     pack: wire.Pack | None = None
     holder: Process | None = None
+    holder_knows: bool = False
+    excusable: Crash | None = None
+    """A crash that is none, if the answer to the latest read reaches the holder."""
 
 
 class ItemTracker(Family):
@@ -107,12 +110,22 @@ class ItemTracker(Family):
 
     def on_lease(self, process, message_id):
         message = self.messages[message_id]
+        message.excusable = None
         if message.holder:
             pack = message.pack
             crash = Crash(message.holder.killed_by, pack.alone or pack.suspects == 1, pack.alone)
             for one in message.items:
                 one.crashes.append(crash)
-        message.holder = process
+            if message.holder is process and message.holder_knows:
+                message.excusable = crash
+        message.holder, message.holder_knows = process, False
+
+    def on_receive(self, process, message_id):
+        message = self.messages[message_id]
+        if message.holder is process:
+            crash, message.excusable, message.holder_knows = message.excusable, None, True
+            for one in message.items:
+                one.crashes = [other for other in one.crashes if other is not crash]
 
     def on_update(self, message_id, seconds, text):
         if seconds != self.scenario.lease:
@@ -169,18 +182,17 @@ class ItemTracker(Family):
         """A listener cannot tell a crash from outside from one that an item caused.
 
         So it may blame a sound item in two cases, and no others:
-        - It was the sole suspect in three crashes, and one other item did not cause them all.
-        - It has used its attempts, and ran alone in a crash that no other item caused.
+        - It was the sole suspect in six crashes, of which each that it ran alone in counts twice.
+        - It has used its attempts, and ran alone in a crash. With `max_attempts` under 3, it was
+          also the sole suspect in a second one.
+        It did not run alone if another item caused the crash, whatever its message says.
         """
-        own_or_outside = (None, one.item.name)
-        killers = [crash.killer for crash in one.crashes if crash.as_sole_suspect]
-        if len(killers) >= _CRASHES_AS_SOLE_SUSPECT:
-            # Each copy of a killer gets crashes of its own before it is a suspect.
-            first = killers[0]
-            if len(set(killers)) > 1 or first in own_or_outside or self.items[first].puts > 1:
-                return True
-        alone = any(crash.alone and crash.killer in own_or_outside for crash in one.crashes)
-        return alone and self._has_used_its_attempts(one)
+        blamed = [crash for crash in one.crashes if crash.as_sole_suspect]
+        alone = sum(crash.alone and crash.killer in (None, one.item.name) for crash in blamed)
+        if len(blamed) + alone >= _MOST_BLAMES:
+            return True
+        is_sure = alone and (self.scenario.max_attempts >= 3 or len(blamed) >= 2)
+        return is_sure and self._has_used_its_attempts(one)
 
 
 def _decode(text):
