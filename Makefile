@@ -8,6 +8,7 @@ demo: .venv/.wakeq
 
 test: .venv/.dev
 	$(BIN)/python -m tests.support.azurite
+	$(BIN)/python -m tests.support.node_clients
 	$(BIN)/python -m pytest -q -n 3 --dist worksteal
 
 lint: .venv/.dev
