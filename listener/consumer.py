@@ -19,7 +19,7 @@ from enum import Enum, auto
 from listener import telemetry
 from listener.handler import CallChain
 from listener.hooks import QueueHooks
-from listener.isolation import CrashIsolation
+from listener.isolation import LEASES_IN_SLOT, CrashIsolation
 from listener.lag import LoopLag
 from listener.options import ReadOptions
 from listener.poison import store_dead_letter
@@ -36,8 +36,9 @@ from pubsub.connection import Connection
 from pubsub.dead_letters import letters_in, load_blob
 from pubsub.errors import LeaseLost, NewerFormat, StorageFull, Unreadable
 from pubsub.packing import EncodedPack
-from pubsub.stores.base import Message
+from pubsub.stores.base import MAX_VISIBILITY, Message
 from pubsub.wire import Pack
+from triggers._runtime.backoff import rng
 from triggers._runtime.clock import monotonic, wall_time
 from triggers._runtime.log import get_logger
 from triggers._runtime.loop_thread import call_on
@@ -175,7 +176,9 @@ class Consumer(Reader):
         most = self._batch_size
         if suspect := self._last_bare_suspect:
             # If it crashes, every bare message leased beside it loses an attempt.
-            is_new = monotonic() - suspect.leased_at < _BARE_SUSPECT_HEAD_START
+            # Those in a line share one head start, or healthy items would wait for the sum.
+            first = next(iter(self._waiting_suspects), suspect)
+            is_new = monotonic() - first.leased_at < _BARE_SUSPECT_HEAD_START
             if self._prefetch.requested or (is_new and suspect.progress in self.leased):
                 return 0
             most = 1
@@ -224,8 +227,10 @@ class Consumer(Reader):
         elif self._stopping:
             progress.finish_unrun(Release())
         elif is_bare_suspect and self._could_die_unrun(message):
+            # It may be the killer, so its copy must not run beside the suspects that are left.
             message.needs_copy = True
-            progress.finish_unrun(Release())
+            wait = self.options.lease * LEASES_IN_SLOT * rng.uniform(1, 3)
+            progress.finish_unrun(Release(after=min(MAX_VISIBILITY, round(wait))))
         elif action is Action.RUN_AS_SUSPECT:
             self._waiting_suspects[message] = None
             self._background.spawn(self._run_suspect(message))

@@ -12,7 +12,7 @@ from typing import Protocol
 from triggers._runtime.clock import monotonic
 from triggers._runtime.tasks import Signal
 
-_LEASES_IN_SLOT = 10
+LEASES_IN_SLOT = 10
 """For so long a suspect keeps its slot while another waits for it."""
 
 
@@ -56,7 +56,7 @@ class CrashIsolation:
                 await self._wait_for_slot()
             await self.before_other_work()
             alone = not (self.running or self._is_anything_running())
-            slot = _Slot(slots, monotonic() + _LEASES_IN_SLOT * lease, suspect.note_slot_lost)
+            slot = _Slot(slots, monotonic() + LEASES_IN_SLOT * lease, suspect.note_slot_lost)
             self.running.append(slot)
         note_company = suspect.note_company
         if alone:

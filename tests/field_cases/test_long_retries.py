@@ -127,7 +127,7 @@ async def test_a_lone_killer_runs_five_times(world, options):
     assert len(kills) == 5
 
 
-@pytest.mark.parametrize("position", [0, 1, 15])
+@pytest.mark.parametrize("position", range(21))
 @virtual
 async def test_a_killer_in_a_bare_queue_takes_no_neighbour(world, monkeypatch, position):
     monkeypatch.setattr(crashes, "jobs", bare)
@@ -143,7 +143,7 @@ async def test_a_killer_in_a_bare_queue_takes_no_neighbour(world, monkeypatch, p
     async with crashes.restarted_after_each_kill(world, handle, kills_after=1) as kills:
         assert await crashes.dead_items_once_empty(world) == [crashes.KILLER]
     assert done == set(range(20))
-    assert len(kills) <= 12
+    assert len(kills) <= 24  # Its count starts again if it is copied while it waits.
 
 
 @pytest.mark.parametrize("max_attempts", [1, 2])
