@@ -161,3 +161,22 @@ async def test_an_expiring_item_that_must_run_again_outlasts_a_long_outage_of_st
     await world.start(app)
     await asyncio.sleep(150)
     assert handled == ["expiring", "expiring"]
+
+
+@virtual
+async def test_a_line_of_bare_suspects_does_not_hold_up_a_healthy_item(world):
+    jobs, app = Queue("jobs", str, format="json"), world.listener()
+    started = []
+
+    @app.on(jobs, max_attempts=1)
+    async def handle(item: str):
+        started.append(item)
+        await asyncio.sleep(3600 if item == "hung" else 0)
+
+    await world.publisher.publish_many(jobs, ["hung"] * 10)
+    await world.store.lease("jobs", 10, 1)
+    await asyncio.sleep(2)
+    await world.publisher.publish(jobs, "healthy")
+    world.serve(app)
+    await asyncio.sleep(10)
+    assert started == ["hung", "healthy"]
