@@ -1,13 +1,16 @@
 """`wakeq agent`, as a subprocess with real worker processes."""
 
 import contextlib
+import json
 import subprocess
+import sys
 import time
 
 import psutil
 import pytest
 
-from pubsub import Publisher, Queue
+from pubsub import Admin, Publisher, Queue
+from tests.cli.command import refusal
 from tests.support.waiting import wait_until
 from wakeq.cli.shared import own_command
 
@@ -44,10 +47,10 @@ def folder(tmp_path, queue_name):
 
 
 @contextlib.contextmanager
-def running_agent(folder, *options):
+def running_agent(folder, *options, app=("worker:app",)):
     """Gives the process, and a function that gives the agent's own lines of the log."""
     with open(folder / "log", "w") as log:
-        command = own_command("agent", "worker:app", *options)
+        command = own_command("agent", *app, *options)
         process = psutil.Popen(command, cwd=folder, stderr=log)
 
     def own_lines():
@@ -120,6 +123,60 @@ def test_a_callback_and_a_policy_of_the_users_take_over(folder, queue_name):
             publisher.publish_many(Queue(queue_name, int), range(9))
         wait_until(lambda: asked.read_text() == "0\n5\n")
         assert not agent.children()
+
+
+COMMAND = """
+import json, pathlib, signal, sys, time
+
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+pathlib.Path("arguments").write_text(json.dumps(sys.argv[1:]))
+signal.sigwait([signal.SIGTERM])
+pathlib.Path("stopping").touch()
+while not pathlib.Path("may-end").exists():
+    time.sleep(0.02)
+pathlib.Path("ended").touch()
+"""
+
+
+def test_named_queues_start_a_command_word_for_word_and_scaling_in_lets_it_finish(folder):
+    storage, arguments = str(folder / "store"), folder / "arguments"
+    words = ["$HOME; touch x", "--env-file", "missing", "--queue", "", "*"]
+    options = ["--storage", storage, "--cooldown", "0", "--max", "1", "--grace", "0"]
+    options += ["--queue", "one", "--queue", "two", "--", sys.executable, "-c", COMMAND, *words]
+    with running_agent(folder, *options, app=()) as (agent, _):
+        assert not agent.children()
+        with Publisher(storage=storage) as publisher, Admin(storage=storage) as admin:
+            publisher.publish(Queue("two"), 1)
+            assert (
+                json.loads(wait_until(lambda: arguments.exists() and arguments.read_text()))
+                == words
+            )
+            admin.purge(Queue("two"))
+        wait_until((folder / "stopping").exists, 60)
+        (folder / "may-end").touch()
+        wait_until(lambda: (folder / "ended").exists() and not agent.children())
+
+
+def test_named_queues_can_scale_a_callback_from_the_current_folder(folder):
+    storage, asked = str(folder / "store"), folder / "asked"
+    options = ["--storage", storage, "--queue", "one", "--callback", "worker:scale"]
+    with running_agent(folder, *options, app=()), Publisher(storage=storage) as publisher:
+        publisher.publish(Queue("one"), 1)
+        assert wait_until(lambda: asked.exists() and asked.read_text()) == "1\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        ([], 2, "name one listener"),
+        (["--queue", "one"], 2, "a command after --"),
+        (["--queue", "one", "--", "celery -A proj worker"], 1, "goes through no shell"),
+        (["--queue", "No Name", "--", "true"], 2, "No Name"),
+        (["worker:app", "--slots", "2"], 2, "need --queue"),
+    ],
+)
+def test_a_mistake_in_what_to_watch_is_named(arguments, status, cause):
+    assert cause in refusal("agent", *arguments, code=status)
 
 
 @pytest.mark.parametrize(

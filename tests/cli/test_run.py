@@ -60,7 +60,9 @@ def test_run_handles_items_serves_its_figures_and_stops_cleanly(env, write_worke
 
 def test_health_and_metrics_make_no_storage_request(proxy, write_worker, folder, queue_name):
     write_worker(listener="min_interval=600")
-    with QueueClient.from_connection_string(proxy.connection_string, queue_name) as client:
+    with QueueClient.from_connection_string(
+        proxy.connection_string, queue_name, api_version="2024-08-04"
+    ) as client:
         client.create_queue()  # So that starting takes exactly one read and two counts.
     settings = ["--storage", proxy.connection_string, "--bus", "none"]
     with Running("run", "worker.py", "--port", 0, *settings) as running:

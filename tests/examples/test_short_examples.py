@@ -102,7 +102,10 @@ def test_blob_events_arrive_in_either_schema_with_no_trigger(env, tmp_path, monk
             "data": {"url": "b", "contentLength": 2},
         },
     ]
-    with QueueClient.from_connection_string(os.environ["WAKEQ_STORAGE"], "blob-events") as queue:
+    storage = os.environ["WAKEQ_STORAGE"]
+    with QueueClient.from_connection_string(
+        storage, "blob-events", api_version="2024-08-04"
+    ) as queue:
         queue.create_queue()
         with started("examples.event_grid.worker", cwd=tmp_path) as worker:
             for event in events:

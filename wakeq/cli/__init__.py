@@ -6,6 +6,7 @@ Only the command that is being run is imported, so that `wakeq --help` waits for
 import contextlib
 import importlib
 import io
+import itertools
 import os
 import sys
 from collections.abc import Iterator
@@ -61,7 +62,7 @@ def main() -> None:
 
 def _load_env_files(words: list[str]) -> None:
     """Libraries read variables such as SSL_CERT_FILE as they are imported, so this comes first."""
-    remaining = iter(words)
+    remaining = itertools.takewhile(lambda word: word != "--", words)  # The rest are not options.
     for word in remaining:
         option, equals, value = word.partition("=")
         if (

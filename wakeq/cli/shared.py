@@ -173,6 +173,11 @@ def time_to_stop(app: "Listener") -> float:
     return app.describe().shutdown_timeout + 15
 
 
+def import_from_current_folder() -> None:
+    check_import_names([os.getcwd()])
+    sys.path.insert(0, os.getcwd())
+
+
 def load_app(spec: str) -> "Listener":
     """Import `worker:app` from the current folder. The module's own errors keep their traceback."""
     from listener.app import Listener  # Commands that load no app start faster without it.
@@ -184,8 +189,7 @@ def load_app(spec: str) -> "Listener":
         raise CommandError(
             f"{spec!r} names no listener: give a module and a variable, as in worker:app"
         )
-    check_import_names([os.getcwd()])
-    sys.path.insert(0, os.getcwd())
+    import_from_current_folder()
     try:
         module = importlib.import_module(name)
     except Exception as error:
