@@ -29,7 +29,12 @@ class AsyncClient:
     def borrowing(cls, connection: Connection) -> Self:
         """A client on a connection of the running loop that someone else will close."""
         settings = connection.settings
-        client = cls(storage=settings.storage, bus=settings.bus or "none", create=settings.create)
+        client = cls(
+            storage=settings.storage,
+            bus=settings.bus or "none",
+            create=settings.create,
+            records=settings.records,
+        )
         client._connections.get()[asyncio.get_running_loop()] = connection
         client._borrowed, client._requests = True, connection.requests
         return client

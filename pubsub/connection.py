@@ -1,15 +1,24 @@
 """One event loop's connections to storage and the bus, and all that is under way on them."""
 
+import math
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from pubsub.pacer import Pacer
+from pubsub.packing import EncodedPack, fit
 from pubsub.queue import Queue, require_queue
 from pubsub.queue_client import OnMissing, QueueClient
-from pubsub.sender import Outage, Sender, SendTasks
+from pubsub.records import RecordClient
+from pubsub.sender import Destination, Due, InQueue, Outage, Sender, SendTasks
 from pubsub.settings import Settings
+from pubsub.stores.base import MAX_VISIBILITY
+from pubsub.timers import LONGEST_WAIT_IN_QUEUE, StateChanges, Timers, TimerWriter
+from pubsub.wire import Pack
+from triggers._runtime.clock import monotonic, wall_time
 from triggers._runtime.tasks import Tasks
 from triggers.channel import Channel
+from triggers.errors import ConfigurationError
 
 
 class Connection:
@@ -18,11 +27,13 @@ class Connection:
         self.requests = requests
         """Storage requests made, by queue."""
         self.store, self.blobs = settings.storage.connect(create=settings.create)
+        self.records = RecordClient(settings, requests) if settings.records else None
+        """None if records are turned off."""
         self.bus = settings.bus.connect() if settings.bus else None
         self.channel = Channel(self.bus) if self.bus else None
         self._send_tasks, self._outage = SendTasks(), Outage()
         self._opening = Tasks()
-        self._senders: dict[tuple[str, int, str, int], Sender] = {}
+        self._senders: dict[tuple[str, int, str, int | str], Sender] = {}
         self._max_senders = 64
         self._pacers: defaultdict[str, Pacer] = defaultdict(Pacer)
 
@@ -39,14 +50,74 @@ class Connection:
         pacer = self._pacers[queue.name]
         return QueueClient(queue, self.store, self.blobs, missing, self.requests, pacer)
 
+    def require_records(self, feature: str) -> RecordClient:
+        """`feature` starts the error's sentence, as in "Pausing a queue"."""
+        if self.records is None:
+            raise ConfigurationError(
+                f"{feature} needs records, which are turned off. "
+                "Remove WAKEQ_RECORDS=none or records=False."
+            )
+        return self.records
+
+    def timers(self, queue: Queue[Any], feature: str = "A timer") -> Timers:
+        """The queue's timers, schedule and paused flag. Refuses `feature` if records are off."""
+        records, client = self.require_records(feature), self.queue_client(queue)
+        changes = self._sender(queue, "changes", lambda: StateChanges(client))
+        return Timers(records, client, self.sender(queue), changes)
+
+    def is_timer(self, wait: float) -> bool:
+        """Whether a wait of so many seconds leaves the queue and becomes a timer."""
+        return wait > LONGEST_WAIT_IN_QUEUE and self.records is not None
+
     def sender(self, queue: Queue[Any], delay: int = 0) -> Sender:
+        """The sender for items with this delay. All of a queue's timers share one."""
+        if (records := self.records) and self.is_timer(delay):
+            return self._sender(
+                queue, "timers", lambda: TimerWriter(records, self.queue_client(queue))
+            )
+        if delay > MAX_VISIBILITY:
+            raise ValueError(
+                f"delay may be at most 7 days while records are turned off, not {delay:,} seconds. "
+                "For longer waits, remove WAKEQ_RECORDS=none or records=False"
+            )
+        return self._sender(queue, delay, lambda: InQueue(self.queue_client(queue), delay))
+
+    def stream_sender(self, queue: Queue[Any], due: Due) -> Sender:
+        """Like `sender`, for items that come over time: the wait for a set time gets shorter."""
+        sender = self.sender(queue, due.delay)
+        if due.at is None or self.is_timer(due.delay):
+            return sender
+        until = monotonic() + due.delay
+        return self._sender(
+            queue, f"until {until}", lambda: InQueue(self.queue_client(queue), due.delay, until)
+        )
+
+    async def now(self) -> float:
+        """The store's time. Only records reveal it, so without them it is this machine's."""
+        return await self.records.now() if self.records else wall_time()
+
+    async def put_back(
+        self, queue: Queue[Any], pack: Pack, wait: float, text: str | None = None
+    ) -> None:
+        """Store a copy of a leased pack, with all its counters, to run after `wait` seconds.
+
+        With `text`, such as a bare message's, the copy is that text. This waits through any outage
+        of the bus, and once it returns the original may be deleted.
+        """
+        due = Due(math.ceil(wait))
+        packs = fit(pack) if text is None else [EncodedPack(pack, text)]
+        await self.sender(queue, due.delay).resend(packs, due)
+
+    def _sender(
+        self, queue: Queue[Any], kind: int | str, destination: Callable[[], Destination]
+    ) -> Sender:
         require_queue(queue)
-        key = queue.name, queue.shards, queue.format, delay
+        key = queue.name, queue.shards, queue.format, kind
         if key not in self._senders:
             self._drop_idle_senders()
-            client, account = self.queue_client(queue), self.settings.storage.account
+            account = self.settings.storage.account
             self._senders[key] = Sender(
-                client, self.channel, self._send_tasks, self._outage, account, delay
+                queue, destination(), self.channel, self._send_tasks, self._outage, account
             )
         return self._senders[key]
 
@@ -63,3 +134,5 @@ class Connection:
             await self.channel.bus.close()
         await self.store.close()
         await self.blobs.close()
+        if self.records:
+            await self.records.close()

@@ -12,6 +12,7 @@ import contextlib
 import math
 from collections import deque
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+from datetime import datetime
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, Unpack
 
 from pydantic import BaseModel
@@ -24,9 +25,8 @@ from pubsub.errors import InvalidItem, NotAnnounced, PublishError
 from pubsub.headers import NO_HEADERS, TRACE_HEADERS, Headers, check_headers, with_trace
 from pubsub.packing import EncodedPack, Packer, fit, new_id, own_id
 from pubsub.queue import Queue, require_queue
-from pubsub.sender import Sender
+from pubsub.sender import NOW, Due, Sender
 from pubsub.settings import Options
-from pubsub.stores.base import MAX_VISIBILITY
 from pubsub.wire import Pack
 from triggers._runtime.blocking import BlockingClient, blocking
 from triggers._runtime.clock import Duration, seconds, wall_clock, wall_time
@@ -76,10 +76,16 @@ class AsyncPublisher(AsyncClient):
         self._headers_function, self._on_unannounced = headers, on_unannounced
 
     async def publish(
-        self, queue: Queue[T], item: T, *, delay: Duration = 0, headers: Headers | None = None
+        self,
+        queue: Queue[T],
+        item: T,
+        *,
+        delay: Duration = 0,
+        at: datetime | None = None,
+        headers: Headers | None = None,
     ) -> str:
-        """Store one item, to run no sooner than `delay` from now. Returns its id."""
-        return await self._publish(queue, item, delay, self._gather_headers(queue, headers))
+        """Store one item, to run no sooner than `delay` from now, or than `at`. Returns its id."""
+        return await self._publish(queue, item, delay, at, self._gather_headers(queue, headers))
 
     async def publish_many(
         self,
@@ -87,6 +93,7 @@ class AsyncPublisher(AsyncClient):
         items: Iterable[T] | AsyncIterable[T],
         *,
         delay: Duration = 0,
+        at: datetime | None = None,
         headers: Headers | None = None,
         pack: bool = True,
     ) -> int:
@@ -98,7 +105,9 @@ class AsyncPublisher(AsyncClient):
         """
         headers = self._gather_headers(queue, headers)
         with tracing.sending(queue.name) as trace:
-            stream = await self._open_stream(queue, items, delay, pack, with_trace(headers, trace))
+            stream = await self._open_stream(
+                queue, items, delay, at, pack, with_trace(headers, trace)
+            )
             add = stream.packer.add
             with stream.reporting_progress(traced=bool(trace)):
                 try:
@@ -125,7 +134,7 @@ class AsyncPublisher(AsyncClient):
             raise ValueError(f"payload_size must be a count of items, not {payload_size!r}")
         if cover is None:
             cover = MAX_COVER if payload_size else 0
-        sender = self._sender(queue, 0)
+        sender = self._connection().sender(queue)
         forced = sender.force_trigger(seconds(cover, "cover", most=MAX_COVER), payload_size)
         await self._wait_until_covered(sender, forced, 0)
 
@@ -154,8 +163,11 @@ class AsyncPublisher(AsyncClient):
             )
         return headers
 
-    async def _publish(self, queue: Queue[T], item: T, delay: Duration, headers: Headers) -> str:
-        sender = self._sender(queue, delay)
+    async def _publish(
+        self, queue: Queue[T], item: T, delay: Duration, at: datetime | None, headers: Headers
+    ) -> str:
+        due = _due_after(delay) if at is None else await self._due_at(at, delay)
+        sender = self._connection().sender(queue, due.delay)
         with tracing.sending(queue.name) as trace:
             if trace:
                 headers = with_trace(headers, trace)
@@ -165,9 +177,9 @@ class AsyncPublisher(AsyncClient):
                 pack = Pack([key or new_id()], wall_time(), [body], [headers] if headers else None)
                 pack.typed = queue.is_typed
                 if queue.format == "wakeq":
-                    stored, item_id = await sender.store(pack), pack.ids[0]
+                    stored, item_id = await sender.store(pack, due), pack.ids[0]
                 else:  # A bare message has no place for an id, so the item takes the message's.
-                    stored, item_id = await sender.put(*fit(pack, queue.format))
+                    stored, item_id = await sender.put(fit(pack, queue.format)[0], due)
             except InvalidItem as error:
                 raise InvalidItem(f"Queue {queue.name!r} refused the item: {error}") from None
             except Unavailable as error:
@@ -182,14 +194,21 @@ class AsyncPublisher(AsyncClient):
         return key or item_id
 
     async def _open_stream(
-        self, queue: Queue[T], items: object, delay: Duration, pack: bool, headers: Headers
+        self,
+        queue: Queue[T],
+        items: object,
+        delay: Duration,
+        at: datetime | None,
+        pack: bool,
+        headers: Headers,
     ) -> "_PackStream[T]":
-        sender = self._sender(queue, delay)
+        due = _due_after(delay) if at is None else await self._due_at(at, delay)
+        sender = self._connection().stream_sender(queue, due)
         one_item = isinstance(items, str | bytes | dict | BaseModel)
         if one_item or not isinstance(items, Iterable | AsyncIterable):
             raise TypeError(f"publish_many takes an iterable of items, not {type(items).__name__}")
-        packer = Packer(queue, packed=pack, delay=sender.delay, clock=wall_clock(), headers=headers)
-        return _PackStream(queue.name, sender, packer)
+        packer = Packer(queue, packed=pack, delay=due.delay, clock=wall_clock(), headers=headers)
+        return _PackStream(queue.name, sender, packer, due)
 
     async def _close_stream(self, stream: "_PackStream[T]", source_error: Exception | None) -> int:
         """Store the items that came before any error, and cover all that are stored."""
@@ -214,16 +233,33 @@ class AsyncPublisher(AsyncClient):
                 sender.outage.logged = True
                 log.warning("%s", error)
 
-    def _sender(self, queue: Queue[Any], delay: Duration) -> Sender:
-        wait = seconds(delay, "delay")
-        if wait > MAX_VISIBILITY:
-            raise ValueError(f"delay may be at most 7 days, not {wait:,.0f} seconds")
-        return self._connection().sender(queue, math.ceil(wait))
+    async def _due_at(self, at: datetime, delay: Duration) -> Due:
+        if not isinstance(at, datetime):
+            raise TypeError(f"at must be a datetime, not {type(at).__name__}")
+        if at.utcoffset() is None:
+            raise ValueError(
+                f"at must have a time zone, and {at.isoformat()} is naive. "
+                "Give it one, as in datetime.now(UTC) or when.astimezone()"
+            )
+        if seconds(delay, "delay"):
+            raise ValueError("pass either at or delay, not both")
+        try:
+            wait = at.timestamp() - await self._connection().now()
+        except Unavailable as error:
+            raise PublishError(
+                f"Nothing was stored, since at= needs the store's time: {error}"
+            ) from error
+        return Due(math.ceil(wait), at.timestamp()) if wait > 0 else NOW
 
     def _connect(self) -> Connection:
         connection = super()._connect()
         connection.open_early()
         return connection
+
+
+def _due_after(delay: Duration) -> Due:
+    wait = seconds(delay, "delay")
+    return Due(math.ceil(wait)) if wait else NOW
 
 
 class Publisher(BlockingClient[AsyncPublisher]):
@@ -245,11 +281,17 @@ class Publisher(BlockingClient[AsyncPublisher]):
         return self._client.requests
 
     def publish(
-        self, queue: Queue[T], item: T, *, delay: Duration = 0, headers: Headers | None = None
+        self,
+        queue: Queue[T],
+        item: T,
+        *,
+        delay: Duration = 0,
+        at: datetime | None = None,
+        headers: Headers | None = None,
     ) -> str:
-        """Store one item, to run no sooner than `delay` from now. Returns its id."""
+        """Store one item, to run no sooner than `delay` from now, or than `at`. Returns its id."""
         headers = self._client._gather_headers(queue, headers)
-        return self._wait(self._client._publish(queue, item, delay, headers))
+        return self._wait(self._client._publish(queue, item, delay, at, headers))
 
     def publish_many(
         self,
@@ -257,6 +299,7 @@ class Publisher(BlockingClient[AsyncPublisher]):
         items: Iterable[T],
         *,
         delay: Duration = 0,
+        at: datetime | None = None,
         headers: Headers | None = None,
         pack: bool = True,
     ) -> int:
@@ -270,7 +313,7 @@ class Publisher(BlockingClient[AsyncPublisher]):
         # The iterable is read on the caller's thread: a database cursor may work on no other.
         with tracing.sending(queue.name) as trace:
             headers = with_trace(headers, trace)
-            stream = self._wait(client._open_stream(queue, items, delay, pack, headers))
+            stream = self._wait(client._open_stream(queue, items, delay, at, pack, headers))
             add = stream.packer.add
             with stream.reporting_progress(traced=bool(trace)):
                 try:
@@ -298,7 +341,8 @@ class _PackStream(Generic[T]):
     passes each full pack to `store` before it adds another item, and `store` stops the timer.
     """
 
-    def __init__(self, queue_name: str, sender: Sender, packer: Packer[T]) -> None:
+    def __init__(self, queue_name: str, sender: Sender, packer: Packer[T], due: Due) -> None:
+        self._due = due
         self._queue_name, self.sender, self.packer = queue_name, sender, packer
         self._puts: deque[_Put] = deque()
         self._bytes_under_way = 0
@@ -389,7 +433,7 @@ class _PackStream(Generic[T]):
 
     def _start_put(self, encoded: EncodedPack) -> None:
         size = sum(map(len, encoded.pack.bodies))
-        self._puts.append(_Put(self.sender.put(encoded), len(encoded.pack), size))
+        self._puts.append(_Put(self.sender.put(encoded, self._due), len(encoded.pack), size))
         self._bytes_under_way += size
 
     def _is_full(self) -> bool:

@@ -13,12 +13,12 @@ from pubsub.errors import LeaseLost, QueueNotFound, StillClearing
 from pubsub.pacer import Pacer, Priority
 from pubsub.packing import EncodedPack, fit
 from pubsub.queue import Queue
+from pubsub.retrier import TIMEOUT as TIMEOUT
+from pubsub.retrier import Retrier
 from pubsub.stores.base import BlobStore, Message, QueueStore
 from pubsub.wire import Pack
-from triggers._runtime.backoff import Backoff
-from triggers._runtime.clock import monotonic
 from triggers._runtime.tasks import all_of
-from triggers.errors import ConfigurationError, Throttled, Unavailable
+from triggers.errors import ConfigurationError
 from triggers.events import MAX_SHARDS
 
 R = TypeVar("R")
@@ -27,9 +27,7 @@ OnMissing = Literal["create", "raise", "empty"]
 POISON = -1
 """In place of a shard's number: the dead letters."""
 
-TIMEOUT = 20.0
 _NAME_REUSE_TIMEOUT = 60.0  # A deleted queue keeps its name for a while.
-_RETRY = Backoff(0.05, 1)
 
 
 class QueueClient:
@@ -48,7 +46,7 @@ class QueueClient:
         self._store, self._missing = store, missing
         self._creating = asyncio.Lock()
         self._creations = 0
-        self._requests, self._pacer = requests, pacer
+        self._retrier = Retrier(queue.name, requests, pacer)
 
     def name(self, shard: int) -> str:
         return self.queue.poison_name if shard == POISON else self.queue.shard_name(shard)
@@ -64,8 +62,7 @@ class QueueClient:
 
         `on_unconfirmed` is called after each try that got no answer, and so may yet take effect.
         """
-        text = await self._move_to_blob(encoded.pack) if encoded.text is None else encoded.text
-        name = self.name(shard)
+        name, text = self.name(shard), await self.text_of(encoded)
         return await self._retry(lambda: self._store.put(name, text, delay), shard, on_unconfirmed)
 
     async def put_leased(self, shard: int, text: str, seconds: int) -> Message:
@@ -80,7 +77,7 @@ class QueueClient:
     async def lease(
         self, shard: int, limit: int, seconds: int, timeout: float = 0
     ) -> list[Message]:
-        name, self._pacer.lease = self.name(shard), seconds
+        name, self._retrier.pacer.lease = self.name(shard), seconds
         return await self._read(lambda: self._store.lease(name, limit, seconds), shard, [], timeout)
 
     async def peek(self, shard: int, limit: int) -> list[Message]:
@@ -146,9 +143,11 @@ class QueueClient:
             request = functools.partial(self._store.create, self.name(earlier))
             await self._retry(request, None, timeout=_NAME_REUSE_TIMEOUT)
 
-    async def _move_to_blob(self, pack: Pack) -> str:
-        """Move a pack's one item to a blob, and give the text of the message that names it."""
-        name = f"{self.queue.name}/{os.urandom(16).hex()}"
+    async def text_of(self, encoded: EncodedPack) -> str:
+        """The text of a pack's message. An item that is too large for one first moves to a blob."""
+        if encoded.text is not None:
+            return encoded.text
+        pack, name = encoded.pack, f"{self.queue.name}/{os.urandom(16).hex()}"
         await self._retry(lambda: self.blobs.put(name, pack.bodies[0]), None, priority=None)
         pack.blob, pack.blob_bytes = name, len(pack.bodies[0])
         text = wire.encode(pack)
@@ -191,49 +190,14 @@ class QueueClient:
         timeout: float = TIMEOUT,
         priority: Priority | None = Priority.OTHER,
     ) -> R:
-        """A request with no priority is not paced: blobs have limits of their own."""
-        began, failures, pacer = monotonic(), 0, self._pacer
         while True:
-            was_paced = False
-            if pacer.is_on and priority is not None:
-                was_paced = True
-                await self._wait_for_turn(priority, began)
-            self._requests[self.queue.name] += 1
             creations = self._creations
             try:
-                result = await request()
+                return await self._retrier.run(request, on_unconfirmed, timeout, priority)
             except QueueNotFound:
                 if shard_to_create is None:
                     raise
                 await self._create_missing(shard_to_create, creations)
-            except Unavailable as error:
-                failing_since = began
-                if not isinstance(error, Throttled):
-                    if on_unconfirmed:
-                        on_unconfirmed()
-                elif priority is not None:
-                    pacer.refused(was_paced=was_paced)
-                    if priority is not Priority.OTHER:
-                        # Giving up would lose a lease, so go on while other requests get through.
-                        failing_since = max(began, pacer.accepted_at)
-                if monotonic() >= failing_since + timeout:
-                    raise
-                failures += 1
-                await asyncio.sleep(_RETRY.delay(failures))
-            else:
-                if was_paced:
-                    pacer.accepted()
-                return result
-
-    async def _wait_for_turn(self, priority: Priority, began: float) -> None:
-        try:
-            async with asyncio.timeout_at(began + TIMEOUT if priority is Priority.OTHER else None):
-                await self._pacer.wait_for_turn(priority, began)
-        except TimeoutError:
-            raise Throttled(
-                f"Storage is throttling queue {self.queue.name!r}, and a request has waited "
-                f"{TIMEOUT:g} seconds for its turn"
-            ) from None
 
     async def _create_missing(self, shard: int, creations_seen: int) -> None:
         if self._missing != "create":

@@ -1,7 +1,7 @@
 """Stores messages in a queue, and then sends the triggers that wake its listeners.
 
 1. `store` queues a pack. Packs that arrive while earlier puts are under way share a message.
-2. `_put` stores each message on the next shard.
+2. `_put` hands each message to the `Destination`: the next shard, or a feature such as timers.
 3. `_send_triggers` sends a trigger, unless an earlier one still covers the message: that is, it
    told listeners to keep looking until after now. A trigger that fails is sent again.
 4. `wait_until_covered` returns once listeners are sure to find the message.
@@ -12,16 +12,17 @@ import concurrent.futures
 import contextlib
 import itertools
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from pubsub.cover import Cover, Instant, Stored
 from pubsub.errors import NotAnnounced, PublishError
 from pubsub.headers import NO_HEADERS
 from pubsub.packing import EncodedPack, fit
+from pubsub.queue import Queue
 from pubsub.queue_client import QueueClient
 from pubsub.wire import MAX_PACK_ITEMS, Pack
 from triggers._runtime.backoff import rng
@@ -55,26 +56,76 @@ the bus refuses for good. A listener sets it for its handlers, and keeps their i
 """
 
 
+class Due(NamedTuple):
+    """When items are to run: `delay` seconds after they are stored, or else `at` a time."""
+
+    delay: int = 0
+    at: float | None = None
+    """By the store's clock. `delay` is then how far off that was when the caller asked."""
+
+
+NOW = Due()
+
+
 class _QueuedPack(NamedTuple):
     pack: Pack
+    due: Due
     size: int
     result: asyncio.Future[Stored]
 
 
 @dataclass(slots=True)
-class _Unreported:
+class Unreported:
     """What has been stored since the last trigger. Listeners use it to size their first reads."""
 
     items: int = 0
     messages: int = 0
     shards: set[int] = field(default_factory=set)
-    since: float = math.inf
+    first_due: float = math.inf
+    """On the monotonic clock."""
 
-    def add_message(self, shard: int, items: int, now: float) -> None:
+    def add_message(self, shard: int, items: int, due_at: float) -> None:
         self.items += items
         self.messages += 1
         self.shards.add(shard)
-        self.since = min(self.since, now)
+        self.first_due = min(self.first_due, due_at)
+
+
+class Destination(Protocol):
+    """Where a sender stores its messages, and what its triggers say of them."""
+
+    async def put(
+        self, shard: int, encoded: EncodedPack, due: Due, on_unconfirmed: Callable[[], None]
+    ) -> tuple[str, float]:
+        """Store a message. Gives its id, and when it is due on the monotonic clock."""
+
+    def trigger_fields(self, work: Unreported, cover: float) -> dict[str, Any]: ...
+
+
+class InQueue:
+    """The queue itself, where each message is hidden for `delay` seconds, or `until` a time."""
+
+    def __init__(self, client: QueueClient, delay: int, until: float = math.inf) -> None:
+        self._client, self._longest_delay, self._until = client, delay, until
+
+    async def put(
+        self, shard: int, encoded: EncodedPack, due: Due, on_unconfirmed: Callable[[], None]
+    ) -> tuple[str, float]:
+        delay = self._delay()
+        return await self._client.put(shard, encoded, delay, on_unconfirmed), monotonic() + delay
+
+    def trigger_fields(self, work: Unreported, cover: float) -> dict[str, Any]:
+        delay = self._delay()
+        return {
+            "payload_size": work.items,
+            "messages": work.messages,
+            "stored_on": tuple(sorted(work.shards)),
+            "due_in": max(0, min(delay, work.first_due - monotonic())),
+            "due_until": delay and delay + cover,
+        }
+
+    def _delay(self) -> int:
+        return math.ceil(max(0, min(self._longest_delay, self._until - monotonic())))
 
 
 @dataclass(slots=True)
@@ -87,19 +138,19 @@ class Outage:
 
 
 class Sender:
-    """Sends to one queue, with one delay. No item is held back to wait for others."""
+    """Sends to one destination of one queue. No item is held back to wait for others."""
 
     def __init__(
         self,
-        client: QueueClient,
+        queue: Queue[Any],
+        destination: Destination,
         channel: Channel | None,
         tasks: "SendTasks",
         outage: Outage,
         account: str,
-        delay: int,
     ) -> None:
-        self._client, self._channel, self._tasks, self.outage = client, channel, tasks, outage
-        self._queue, self._account, self.delay = client.queue, account, delay
+        self._channel, self._tasks, self.outage = channel, tasks, outage
+        self._queue, self._account, self._destination = queue, account, destination
 
         self._queued: deque[_QueuedPack] = deque()
         self._shared_puts = 0
@@ -108,7 +159,7 @@ class Sender:
         self._unconfirmed: Stored | None = None
 
         self._cover = Cover()
-        self._unreported, self._put_back = _Unreported(), _Unreported()
+        self._unreported, self._put_back = Unreported(), Unreported()
         self._sending_triggers = False
         self._trigger_ended = Signal()
         self._trigger_error: WakeqError | None = None
@@ -120,21 +171,26 @@ class Sender:
         """
         await self._wait_for_trigger(await self.store(pack), math.inf)
 
+    async def resend(self, packs: list[EncodedPack], due: Due) -> None:
+        """Like `send`, for messages that are stored just as they are, with all their counters."""
+        latest, _ = max(await all_of([self.put(encoded, due) for encoded in packs]))
+        await self._wait_for_trigger(latest, math.inf)
+
     # Storing
 
-    def store(self, pack: Pack) -> asyncio.Future[Stored]:
+    def store(self, pack: Pack, due: Due = NOW) -> asyncio.Future[Stored]:
         """Start to store a new pack's items, perhaps beside others, and then to cover them."""
         size = sum(map(len, pack.bodies))
         if pack.blob or size > _MAX_SHARED_BYTES or b"\n" in pack.bodies[0]:
-            return self._tasks.start_put(lambda: self._put_pack(pack))
+            return self._tasks.start_put(lambda: self._put_pack(pack, due))
         result: asyncio.Future[Stored] = self._tasks.new_result()
-        self._queued.append(_QueuedPack(pack, size, result))
+        self._queued.append(_QueuedPack(pack, due, size, result))
         self._start_shared_put()
         return result
 
-    def put(self, encoded: EncodedPack) -> asyncio.Future[tuple[Stored, str]]:
+    def put(self, encoded: EncodedPack, due: Due = NOW) -> asyncio.Future[tuple[Stored, str]]:
         """Start to store one message as it is, and then to cover it. Also gives its id."""
-        return self._tasks.start_put(lambda: self._put(encoded))
+        return self._tasks.start_put(lambda: self._put(encoded, due))
 
     def _start_shared_put(self) -> None:
         if self._queued and not self._shared_put_starting and self._shared_puts < _MAX_SHARED_PUTS:
@@ -144,14 +200,19 @@ class Sender:
 
     async def _put_queued(self) -> None:
         self._shared_put_starting = False
-        batch = self._take_batch()
+        by_due: defaultdict[Due, list[_QueuedPack]] = defaultdict(list)
+        for queued in self._take_batch():
+            by_due[queued.due].append(queued)
         self._start_shared_put()
-        pack = _merge([queued.pack for queued in batch])
         try:
-            await _resolve([queued.result for queued in batch], lambda: self._put_pack(pack))
+            await all_of([self._put_merged(batch, due) for due, batch in by_due.items()])
         finally:
             self._shared_puts -= 1
         self._start_shared_put()
+
+    async def _put_merged(self, batch: list[_QueuedPack], due: Due) -> None:
+        pack = _merge([queued.pack for queued in batch])
+        await _resolve([queued.result for queued in batch], lambda: self._put_pack(pack, due))
 
     def _take_batch(self) -> list[_QueuedPack]:
         batch = [self._queued.popleft()]
@@ -166,23 +227,25 @@ class Sender:
             batch.append(self._queued.popleft())
         return batch
 
-    async def _put_pack(self, pack: Pack) -> Stored:
-        pack.delay = self.delay
-        puts = await all_of([self._put(encoded) for encoded in fit(pack, self._queue.format)])
+    async def _put_pack(self, pack: Pack, due: Due) -> Stored:
+        pack.delay = due.delay
+        puts = await all_of([self._put(encoded, due) for encoded in fit(pack, self._queue.format)])
         # Whatever covers the latest message covers those before it.
         latest, _ = max(puts)
         return latest
 
-    async def _put(self, encoded: EncodedPack) -> tuple[Stored, str]:
+    async def _put(self, encoded: EncodedPack, due: Due) -> tuple[Stored, str]:
         shard = next(self._put_numbers) % self._queue.shards
         try:
-            message_id = await self._client.put(shard, encoded, self.delay, self.cover_unconfirmed)
+            message_id, due_at = await self._destination.put(
+                shard, encoded, due, self.cover_unconfirmed
+            )
         except asyncio.CancelledError:
             self.cover_unconfirmed()
             raise
         stored = self._cover.stored(_now())
         if not self._cover.covers(stored):
-            self._unreported.add_message(shard, len(encoded.pack), stored.at.monotonic)
+            self._unreported.add_message(shard, len(encoded.pack), due_at)
             self._start_triggers()
         return stored, message_id
 
@@ -298,30 +361,25 @@ class Sender:
                     self._unreported.messages -= trigger.messages
                     self._cover.accepted(plan)
                     self._trigger_ended.notify()
-            self._unreported = _Unreported()
+            self._unreported = Unreported()
         finally:
             self._sending_triggers = False
 
     async def _send_announcement(self, channel: Channel) -> None:
         await asyncio.sleep(_ANNOUNCE_DELAY)  # A burst of calls then shares one trigger.
-        put_back, self._put_back = self._put_back, _Unreported()
+        put_back, self._put_back = self._put_back, Unreported()
         try:
             await channel.send(self._trigger(put_back, cover=0))
         except WakeqError as error:
             log.debug("Other listeners were not told of items that were put back: %s", error)
 
-    def _trigger(self, work: _Unreported, cover: float) -> CloudQueueWorkDetectedTriggerEvent:
-        waited = max(0, monotonic() - work.since)
+    def _trigger(self, work: Unreported, cover: float) -> CloudQueueWorkDetectedTriggerEvent:
         return CloudQueueWorkDetectedTriggerEvent(
             storage_account=self._account,
             queue_name=self._queue.name,
-            payload_size=work.items,
-            messages=work.messages,
             cover=cover,
             shards=self._queue.shards,
-            stored_on=tuple(sorted(work.shards)),
-            due_in=max(0, self.delay - waited),
-            due_until=self.delay and self.delay + cover,
+            **self._destination.trigger_fields(work, cover),
         )
 
 

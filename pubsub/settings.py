@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from typing import TypedDict, Unpack
+from typing import Literal, TypedDict, Unpack
 
 from pubsub.stores.azure import AzureStorage
 from pubsub.stores.base import Storage
@@ -28,6 +28,7 @@ class Options(TypedDict, total=False):
     credential: object
     create: bool
     websockets: bool
+    records: bool | Literal["none"] | None
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Settings:
     storage: Storage
     bus: BusAddress | None
     create: bool = True
+    records: bool = True
 
 
 def check_names(options: Options) -> None:
@@ -60,7 +62,19 @@ def read_settings(*, subscription: str | None = None, **options: Unpack[Options]
         websockets=options.get("websockets", False),
         default_folder=folder,
     )
-    return Settings(storage, bus, create)
+    return Settings(storage, bus, create, _uses_records(options.get("records")))
+
+
+def _uses_records(given: object) -> bool:
+    value = setting(given, "WAKEQ_RECORDS")
+    if value is None or isinstance(value, bool):
+        return value is not False
+    if isinstance(value, str) and value.lower() == "none":
+        return False
+    raise ConfigurationError(
+        "The records setting is none of the known forms. Leave WAKEQ_RECORDS unset to use records, "
+        "or set it to none (or pass records=False) to do without them."
+    )
 
 
 def _azure_or_given(value: str | Storage | None, credential: object) -> Storage:

@@ -16,7 +16,7 @@ E = TypeVar("E", bound=BaseModel)
 
 
 class CloudQueueWorkDetectedTriggerEvent(BaseModel):
-    """Says that work has been stored in a queue."""
+    """Says that work has been stored in a queue, or that the queue's records have changed."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -35,6 +35,19 @@ class CloudQueueWorkDetectedTriggerEvent(BaseModel):
     """For delayed work: seconds until the first item is due."""
     due_until: float = Field(default=0, ge=0, le=_MAX_DUE, validate_default=True)
     """For delayed work: seconds until the last covered item is due."""
+    timer_in: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    """Timers were stored, and none that this trigger covers is due sooner than in so many seconds.
+
+    Read the timers once the cover has ended. An alarm that is set for between then and `timer_in`
+    does that anyway.
+    """
+    state_changed: bool = False
+    """The queue was paused or resumed, or its schedule changed. Read the timers' status now."""
+
+    @property
+    def is_about_records(self) -> bool:
+        """No message was stored, so this trigger is no reason to read or count the queue."""
+        return self.state_changed or self.timer_in is not None
 
     # Fields that contradict each other are corrected. Refusing the trigger would strand its work.
 

@@ -38,7 +38,7 @@ def now():
 
 
 class _Tapped:
-    """Storage whose queue requests go through `World.tap`."""
+    """Storage whose queue and record requests go through `World.tap`."""
 
     def __init__(self, world):
         self._world, self.account = world, world.memory.account
@@ -47,17 +47,23 @@ class _Tapped:
         store, blobs = self._world.memory.connect(create=create)
         return _TappedStore(self._world, store), blobs
 
+    def connect_records(self, *, create=True):
+        store = self._world.memory.connect_records(create=create)
+        tapped = _TappedStore(self._world, store, prefix="table-")
+        tapped.now = store.now
+        return tapped
+
 
 class _TappedStore:
-    def __init__(self, world, store):
-        self._world, self._store = world, store
+    def __init__(self, world, store, prefix=""):
+        self._world, self._store, self._prefix = world, store, prefix
         self.close = store.close
 
     def __getattr__(self, operation):
-        async def request(*args):
-            self._world.requests.append((operation, *args))
-            call = functools.partial(getattr(self._store, operation), *args)
-            return await self._world.tap(operation, args, call)
+        async def request(*args, **options):
+            self._world.requests.append((self._prefix + operation, *args))
+            call = functools.partial(getattr(self._store, operation), *args, **options)
+            return await self._world.tap(self._prefix + operation, args, call)
 
         return request
 
@@ -65,14 +71,16 @@ class _TappedStore:
 class World(contextlib.AsyncExitStack):
     """One storage account and one bus.
 
-    `requests` lists every queue request as `(operation, queue, *arguments)`. Replace `tap` to
-    delay or fail some. `store` and `blobs` reach the storage directly, unlisted.
+    `requests` lists every queue request as `(operation, queue, *arguments)`, and every record
+    request as `("table-scan", partition, *arguments)` and so on. Replace `tap` to delay or fail
+    some. `store`, `blobs` and `records` reach the storage directly, unlisted.
     """
 
     def __init__(self):
         super().__init__()
         self.memory, self.bus = MemoryStorage(), MemoryBus()
         self.store, self.blobs = self.memory.connect()
+        self.records = self.memory.connect_records()
         self.requests = []
         self.settings = {"storage": _Tapped(self), "bus": self.bus}
         self.publisher = AsyncPublisher(**self.settings)
