@@ -1,0 +1,112 @@
+"""Installs and runs a real PostgreSQL on loopback. As a script, only installs."""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psycopg
+
+from tests.support.waiting import wait_until
+
+HOST = "127.0.0.1"
+
+_HOME = Path(__file__).parents[2] / ".tools" / "postgresql"
+
+
+def can_install():
+    return bool(_installed() or shutil.which("micromamba"))
+
+
+def _installed():
+    """The folder of our own programs, or else of Debian's."""
+    if (_HOME / "installed").exists():
+        return _HOME / "bin"
+    return max((p.parent for p in Path("/usr/lib/postgresql").glob("*/bin/initdb")), default=None)
+
+
+def install():
+    """Give the folder of initdb and postgres, installing them on first need."""
+    _HOME.parent.mkdir(exist_ok=True)
+    with open(_HOME.with_name("postgresql.lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not _installed():
+            if not shutil.which("micromamba"):
+                raise RuntimeError("The outbox's tests need PostgreSQL, or micromamba on the PATH")
+            shutil.rmtree(_HOME, ignore_errors=True)
+            command = ["micromamba", "create", "--quiet", "--yes", "--prefix", _HOME]
+            command += ["--override-channels", "--channel", "conda-forge"]
+            subprocess.run([*command, "postgresql"], check=True)
+            (_HOME / "installed").touch()
+    return _installed()
+
+
+class Postgres:
+    """A new server. Unless it is `durable`, its commits do not wait for the disk."""
+
+    def __init__(self, durable=False):
+        self._durable, self._password = durable, secrets.token_hex(16)
+
+    def __enter__(self):
+        with contextlib.ExitStack() as self._stack:
+            self._folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
+            self._start(install())
+            self._stack = self._stack.pop_all()
+        return self
+
+    def __exit__(self, *exc_info):
+        self._stack.close()
+
+    def new_database(self):
+        """The SQLAlchemy URL of an empty database."""
+        name = f"d{secrets.token_hex(8)}"
+        with self._connect() as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return f"postgresql+psycopg://{self._address}/{name}"
+
+    def _connect(self):
+        return psycopg.connect(f"postgresql://{self._address}/postgres", autocommit=True)
+
+    def _start(self, programs):
+        with socket.create_server((HOST, 0)) as free:
+            port = free.getsockname()[1]
+        self._address = f"wakeq:{self._password}@{HOST}:{port}"
+        (self._folder / "password").write_text(self._password)
+        how = {"cwd": self._folder, "env": {}}
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
+            shutil.chown(self._folder, "nobody")
+            how |= {"user": "nobody", "extra_groups": []}
+            programs = self._readable_by_all(programs)
+        log = self._stack.enter_context(open(self._folder / "log", "a"))  # noqa: SIM115
+        initdb = [programs / "initdb", "--pgdata=data", "--username=wakeq", "--pwfile=password"]
+        initdb += ["--auth=scram-sha-256", "--encoding=UTF8", "--no-sync"]
+        subprocess.run(initdb, stdout=log, check=True, **how)
+        command = [programs / "postgres", "-D", "data", "-h", HOST, "-p", str(port), "-k", ""]
+        command += [] if self._durable else ["-F"]
+        process = subprocess.Popen(command, stdout=log, stderr=log, **how)
+        self._stack.callback(process.wait)
+        self._stack.callback(process.send_signal, signal.SIGQUIT)  # Its children then end too.
+
+        def ready():
+            if process.poll() is not None:
+                raise RuntimeError((self._folder / "log").read_text()[-4000:])
+            with contextlib.suppress(psycopg.OperationalError), self._connect():
+                return True
+
+        wait_until(ready, 60)
+
+    def _readable_by_all(self, programs):
+        """A checkout may lie in a folder that only root can enter."""
+        if all(folder.stat().st_mode & 0o001 for folder in programs.resolve().parents):
+            return programs.resolve()
+        return shutil.copytree(programs.parent, self._folder / "programs", symlinks=True) / "bin"
+
+
+if __name__ == "__main__":
+    install()
