@@ -1,6 +1,6 @@
 """Queues, and publishing to them."""
 
-from pubsub.admin import Admin, AsyncAdmin, Depth, Waiting
+from pubsub.admin import Admin, AsyncAdmin, Depth, Scheduled, ScheduledItem, Waiting
 from pubsub.codec import Codec
 from pubsub.dead_letters import DeadLetter
 from pubsub.errors import InvalidItem, NotAnnounced, PublishError, QueueNotFound, StorageFull
@@ -22,6 +22,8 @@ __all__ = [
     "Publisher",
     "Queue",
     "QueueNotFound",
+    "Scheduled",
+    "ScheduledItem",
     "StorageFull",
     "Waiting",
 ]

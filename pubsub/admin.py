@@ -1,10 +1,10 @@
-"""Looks into queues and repairs them: depth, peeking, purging, dead letters and orphans."""
+"""Looks into queues and repairs them: depth, peeking, pausing, purging, dead letters, orphans."""
 
 import contextlib
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 
 from pubsub import wire
 from pubsub.client import AsyncClient
@@ -16,18 +16,21 @@ from pubsub.dead_letters import (
     original_text,
     read_leniently,
 )
-from pubsub.errors import InvalidItem
+from pubsub.errors import InvalidItem, TableNotFound
 from pubsub.headers import NO_HEADERS, Headers
 from pubsub.packing import EncodedPack, fit
 from pubsub.queue import Queue
 from pubsub.queue_client import POISON, TIMEOUT, QueueClient
 from pubsub.settings import Options
 from pubsub.stores.base import MAX_MESSAGES_PER_READ, Message
+from pubsub.timers import Timer
 from pubsub.wire import Pack
 from triggers._runtime.blocking import BlockingClient, blocking
 from triggers._runtime.clock import Duration, seconds, wall_time
 from triggers._runtime.tasks import all_of
 from triggers.errors import Unavailable, WakeqError
+
+W = TypeVar("W", bound="Waiting")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,9 +39,14 @@ class Depth:
 
     messages: int
     items: int
-    """An estimate, from the packs that are visible."""
+    """An estimate, from the packs that are visible. The `scheduled` part of it is exact."""
     dead_letters: int
     shards: int
+    scheduled: int = 0
+    """The part of `items` that waits in timers."""
+    paused: bool = False
+    timers: int = 0
+    """The part of `messages` that waits in timers, and so keeps no listener awake."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,19 +62,80 @@ class Waiting:
     headers: Headers = field(default=NO_HEADERS, repr=False)
 
 
+@dataclass(frozen=True, slots=True)
+class ScheduledItem(Waiting):
+    """An item in a timer."""
+
+    due_at: datetime = field(kw_only=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Scheduled:
+    """What waits for its time. Waits of up to a minute stay in the queue, and are not listed."""
+
+    items: list[ScheduledItem]
+    """Earliest first."""
+    schedule: str | None = None
+    """The expression and time zone of the queue's schedule, if it has one."""
+    next_tick: datetime | None = None
+
+
 class AsyncAdmin(AsyncClient):
-    """Takes the same settings as a publisher. Only `redrive` creates a queue or uses the bus."""
+    """Takes the same settings as a publisher. With records off, it sees no timers and no pause.
+
+    Only `redrive` creates a queue, and only it, `pause` and `resume` use the bus.
+    """
 
     async def depth(self, queue: Queue[Any]) -> Depth:
-        client = self._existing(queue)
-        (first, dead), others = await all_of(
-            [all_of([client.count(0), client.count(POISON)]), client.search(1)]
+        async def in_timers() -> Depth:
+            timers = items = 0
+            async for timer in self._timers(queue, 1000, with_data=False):
+                timers, items = timers + 1, items + timer.items
+            return Depth(timers, items, 0, 0, paused=await self.is_paused(queue))
+
+        ready, later = await all_of([self._depth_in_queue(queue), in_timers()])
+        return replace(
+            ready,
+            messages=ready.messages + later.messages,
+            items=ready.items + later.items,
+            scheduled=later.items,
+            paused=later.paused,
+            timers=later.messages,
         )
-        counts = [first, *others]
-        sample = await self._sample(client, counts, 8)
-        per_message = sum(map(len, sample)) / len(sample) if sample else 1
-        messages = sum(counts)
-        return Depth(messages, round(messages * per_message), dead, len(counts))
+
+    async def pause(self, queue: Queue[Any]) -> None:
+        """Make listeners finish what they are running and start no more, until `resume`.
+
+        The queue still takes items, and stays paused across restarts.
+        """
+        await self._connection().timers(queue, "Pausing a queue").set_paused(True)
+
+    async def resume(self, queue: Queue[Any]) -> None:
+        await self._connection().timers(queue, "Resuming a queue").set_paused(False)
+
+    async def is_paused(self, queue: Queue[Any]) -> bool:
+        if (connection := self._connection()).records:
+            with contextlib.suppress(TableNotFound):
+                return (await connection.timers(queue).status()).paused
+        return False
+
+    async def scheduled(self, queue: Queue[Any], limit: int = 32) -> Scheduled:
+        """The first `limit` items that wait in timers, and the schedule. Changes nothing."""
+        _check_limit(limit)
+        timers = self._connection().timers(queue, "Listing what is scheduled")
+        try:
+            schedule = await timers.schedule()
+        except TableNotFound:
+            return Scheduled([])
+        items: list[ScheduledItem] = []
+        async for timer in self._timers(queue, min(limit + 1, 100)):
+            if len(items) >= limit:
+                break
+            if pack := await self._pack_in(queue, timer):
+                items += _waiting(pack, ScheduledItem, due_at=_datetime(timer.due))
+        if schedule is None:
+            return Scheduled(items[:limit])
+        return Scheduled(items[:limit], schedule.fingerprint, _datetime(schedule.due))
 
     async def shards(self, queue: Queue[Any], *, patience: Duration = TIMEOUT) -> int:
         """How many shards exist, or 0. `patience` is the timeout for storage's first answer."""
@@ -80,28 +149,23 @@ class AsyncAdmin(AsyncClient):
         _check_limit(limit)
         client = self._existing(queue)
         counts = await client.count_all(1, search=True)
-        waiting = [
-            Waiting(
-                id,
-                pack.attempts,
-                datetime.fromtimestamp(pack.enqueued, UTC),
-                body,
-                pack.blob,
-                headers,
-            )
-            for pack in await self._sample(client, counts, max(1, limit))
-            for id, body, headers in pack.items()
-        ]
-        return waiting[:limit]
+        packs = await self._sample(client, counts, max(1, limit))
+        return [item for pack in packs for item in _waiting(pack, Waiting)][:limit]
 
     async def purge(
         self, queue: Queue[Any], on_progress: Callable[[int], object] | None = None
     ) -> int:
-        """Delete every message but the dead letters. Returns about how many there were.
+        """Delete every message and timer. Returns about how many there were.
 
+        The dead letters, the schedule and a pause all stay.
         While a long purge goes on, `on_progress` is called with the number of messages left.
         """
         client = self._existing(queue)
+        timers = 0
+        if (connection := self._connection()).records:
+            with contextlib.suppress(TableNotFound):
+                # Timers go first, so that one that fires meanwhile is cleared from the queue.
+                timers = await connection.timers(queue).purge()
         counts = await client.count_all(1, search=True)
 
         async def report() -> None:
@@ -110,7 +174,7 @@ class AsyncAdmin(AsyncClient):
                     on_progress(sum(await client.count_all(len(counts), search=False, timeout=0)))
 
         await all_of([client.clear(shard, report) for shard in range(len(counts))])
-        return sum(counts)
+        return sum(counts) + timers
 
     async def dead_letters(
         self, queue: Queue[Any], ids: Collection[str] | None = None, *, limit: int | None = None
@@ -171,15 +235,19 @@ class AsyncAdmin(AsyncClient):
         """Delete blobs that no message names, as a crash or a purge leaves them. Returns how many.
 
         Hidden messages cannot be searched, so the queue must be empty. Younger blobs are spared
-        because their messages may be on the way.
+        because their messages may be on the way. So are those of timers, which an admin can see
+        only with records on: give it the same setting as the queue's publishers and listeners.
         """
         client = self._existing(queue)
         cutoff = wall_time() - seconds(older_than, "older_than")
         old = [blob.name async for blob in client.blobs.scan(queue.name) if blob.created <= cutoff]
         if not old:
             return 0
+        # Items move between timers and the queue, so each is looked at twice, in turns.
+        in_timers = await self._blobs_in_timers(queue)
         before = await client.count_all(1, search=True)
         dead = await self._dead_messages(client, None)
+        in_timers |= await self._blobs_in_timers(queue)
         after = await client.count_all(1, search=True)
         if any(before + after) or await client.count(POISON) != len(dead):
             raise WakeqError(f"Queue {queue.name!r} is in use; clear orphans when it is empty")
@@ -187,7 +255,7 @@ class AsyncAdmin(AsyncClient):
             raise WakeqError(f"Queue {queue.name!r} has dead letters that this wakeq cannot read")
         # A listener on the dead letters has dead letters of its own, which keep this queue's blobs.
         dead += await self._dead_messages(self._existing(Queue(queue.poison_name)), None)
-        named = {read_leniently(message).blob for message in dead}
+        named = {read_leniently(message).blob for message in dead} | in_timers
         orphans = [name for name in old if name not in named]
         for name in orphans:
             await client.delete_blob(name)
@@ -195,6 +263,42 @@ class AsyncAdmin(AsyncClient):
 
     def _existing(self, queue: Queue[Any]) -> QueueClient:
         return self._connection().queue_client(queue, only_existing=True)
+
+    async def _depth_in_queue(self, queue: Queue[Any]) -> Depth:
+        client = self._existing(queue)
+        (first, dead), others = await all_of(
+            [all_of([client.count(0), client.count(POISON)]), client.search(1)]
+        )
+        counts = [first, *others]
+        sample = await self._sample(client, counts, 8)
+        per_message = sum(map(len, sample)) / len(sample) if sample else 1
+        messages = sum(counts)
+        return Depth(messages, round(messages * per_message), dead, len(counts))
+
+    async def _timers(
+        self, queue: Queue[Any], page: int, *, with_data: bool = True
+    ) -> AsyncIterator[Timer]:
+        """Every timer that holds items, earliest first."""
+        if (connection := self._connection()).records:
+            with contextlib.suppress(TableNotFound):
+                async for timers in connection.timers(queue).pages(page, with_data=with_data):
+                    for timer in timers:
+                        if timer.items:
+                            yield timer
+
+    async def _pack_in(self, queue: Queue[Any], timer: Timer) -> Pack | None:
+        if (data := await self._connection().timers(queue).message_of(timer)) is None:
+            return None
+        message = Message(timer.id, data.decode(errors="replace"), "", 0, wall_time())
+        return read_leniently(message, queue)
+
+    async def _blobs_in_timers(self, queue: Queue[Any]) -> set[str]:
+        blobs = set()
+        for owner in queue, Queue(queue.poison_name):  # Their listeners share blobs.
+            async for timer in self._timers(owner, 100):
+                if timer.items == 1 and (pack := await self._pack_in(owner, timer)) and pack.blob:
+                    blobs.add(pack.blob)
+        return blobs
 
     async def _sample(self, client: QueueClient, counts: list[int], limit: int) -> list[Pack]:
         limit = min(limit, MAX_MESSAGES_PER_READ)
@@ -234,6 +338,18 @@ class AsyncAdmin(AsyncClient):
         return total
 
 
+def _waiting(pack: Pack, kind: type[W], **more: datetime) -> list[W]:
+    enqueued_at = _datetime(pack.enqueued)
+    return [
+        kind(id, pack.attempts, enqueued_at, body, pack.blob, headers, **more)
+        for id, body, headers in pack.items()
+    ]
+
+
+def _datetime(time: float) -> datetime:
+    return datetime.fromtimestamp(time, UTC)
+
+
 def _with_fresh_attempts(pack: Pack, format: str) -> list[EncodedPack]:
     # It keeps its enqueue time. The delay keeps its time as a dead letter out of the latency
     # metric.
@@ -260,7 +376,8 @@ class Admin(BlockingClient[AsyncAdmin]):
     """`AsyncAdmin`, blocking."""
 
     def __init__(self, **options: Unpack[Options]) -> None:
-        super().__init__(AsyncAdmin(**options))
+        client = AsyncAdmin(**options)
+        super().__init__(client, finalize=client._disconnect)
 
     @property
     def requests(self) -> int:
@@ -268,6 +385,10 @@ class Admin(BlockingClient[AsyncAdmin]):
         return self._client.requests
 
     depth = blocking(AsyncAdmin.depth)
+    pause = blocking(AsyncAdmin.pause)
+    resume = blocking(AsyncAdmin.resume)
+    is_paused = blocking(AsyncAdmin.is_paused)
+    scheduled = blocking(AsyncAdmin.scheduled)
     shards = blocking(AsyncAdmin.shards)
     peek = blocking(AsyncAdmin.peek)
     purge = blocking(AsyncAdmin.purge)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from pubsub.pacer import Pacer
@@ -105,6 +106,7 @@ class Connection:
         of the bus, and once it returns the original may be deleted.
         """
         due = Due(math.ceil(wait))
+        pack = replace(pack, reads=0)  # It counts the reads of one message, and the copy is new.
         packs = fit(pack) if text is None else [EncodedPack(pack, text)]
         await self.sender(queue, due.delay).resend(packs, due)
 

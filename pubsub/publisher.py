@@ -259,7 +259,7 @@ class AsyncPublisher(AsyncClient):
 
 def _due_after(delay: Duration) -> Due:
     wait = seconds(delay, "delay")
-    return Due(math.ceil(wait)) if wait else NOW
+    return Due(math.ceil(min(wait, 2**53))) if wait else NOW
 
 
 class Publisher(BlockingClient[AsyncPublisher]):

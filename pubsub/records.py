@@ -4,6 +4,7 @@ Name a partition `<feature>:<queue>`, or `<feature>:<queue>:<more>`. Its request
 queue's, and are slowed together when storage throttles them.
 """
 
+import asyncio
 import functools
 import hashlib
 from collections import Counter, defaultdict
@@ -45,12 +46,15 @@ class RecordClient:
     def __init__(self, settings: Settings, requests: Counter[str]) -> None:
         self._settings, self._requests = settings, requests
         self._connected: RecordStore | None = None
+        self._asking_time: asyncio.Task[Row | None] | None = None
         self._pacers: defaultdict[tuple[str, str], Pacer] = defaultdict(Pacer)
 
     async def now(self) -> float:
         """Seconds since the epoch by the store's clock. It is free once any request was made."""
         while (now := self._store.now()) is None:
-            await self.get("clock", "none")
+            if not self._asking_time or self._asking_time.done():  # Callers share one request.
+                self._asking_time = asyncio.create_task(self.get("clock", "none"))
+            await asyncio.shield(self._asking_time)
         return now
 
     async def get(self, partition: str, key: str) -> Row | None:
@@ -131,6 +135,9 @@ class RecordClient:
         await self._retrier("").run(self._store.create)
 
     async def close(self) -> None:
+        if self._asking_time:
+            self._asking_time.cancel()
+            await asyncio.gather(self._asking_time, return_exceptions=True)
         if self._connected:
             await self._connected.close()
 

@@ -16,6 +16,7 @@ the claimer that wins reads it.
 import asyncio
 import contextlib
 import math
+import re
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
@@ -46,6 +47,9 @@ _MESSAGE, _PAUSED, _SCHEDULE, _TIMER = "message:", "paused", "schedule", "timer:
 _SCHEDULES = "schedules"
 """The partition that lists every queue that has a schedule."""
 
+_TIMER_KEY = re.compile(
+    r"timer:(?P<due>\d{15}):(?P<id>[\w-]{1,64}):(?P<items>\d{1,4}):(?P<form>short|long)(:\w+)?"
+)
 _MAX_BYTES_IN_TIMER_ROW = 1024
 _TIMERS_PER_CLAIM = 32
 _LATEST = datetime(9999, 12, 31, tzinfo=UTC).timestamp()
@@ -103,36 +107,32 @@ class Timer(NamedTuple):
     due: float
     id: str
     items: int
-    is_long: bool
+    form: str
+    """It is `short` if this row holds the message, `long` if another does, or else `invalid`."""
 
     @classmethod
     def new(
-        cls, due: float, id: str, items: int, data: bytes, *, is_long: bool = False, claim: str = ""
+        cls, due: float, id: str, items: int, data: bytes, form: str = "short", claim: str = ""
     ) -> "Timer":
-        milliseconds = math.ceil(min(due, _LATEST) * 1000)
-        key = f"{_TIMER}{milliseconds:015}:{id}:{items}:{'long' if is_long else 'short'}"
-        return cls(Row(f"{key}:{claim}" if claim else key, data, ""), due, id, items, is_long)
+        key = f"{_TIMER}{math.ceil(min(due, _LATEST) * 1000):015}:{id}:{items}:{form}"
+        return cls(Row(f"{key}:{claim}" if claim else key, data, ""), due, id, items, form)
 
     @classmethod
     def read(cls, row: Row) -> "Timer":
-        """A row with a malformed key is due now, so that it cannot hide the timers after it."""
-        with contextlib.suppress(ValueError):
-            _, milliseconds, id, items, size, *_ = row.key.split(":")
-            if len(milliseconds) == 15 and milliseconds.isdigit() and len(id) <= 64:
-                count = min(max(int(items), 0 if not row.data else 1), MAX_PACK_ITEMS)
-                return cls(row, min(int(milliseconds) / 1000, _LATEST), id, count, size == "long")
-        return cls(row, 0, new_id(), 1, False)
+        """A row with an invalid key is due now, and becomes a dead letter."""
+        if not (key := _TIMER_KEY.fullmatch(row.key)):
+            return cls(row, 0, new_id(), 1, "invalid")
+        items = min(int(key["items"]) or int(bool(row.data)), MAX_PACK_ITEMS)
+        return cls(row, min(int(key["due"]) / 1000, _LATEST), key["id"], items, key["form"])
 
     def claimed_until(self, time: float) -> "Timer":
-        return Timer.new(
-            time, self.id, self.items, self.row.data, is_long=self.is_long, claim=new_id()
-        )
+        return Timer.new(time, self.id, self.items, self.row.data, self.form, claim=new_id())
 
     def write(self) -> Write:
         return Write(self.row.key, self.row.data)
 
     def deletes(self) -> list[Write]:
-        keys = [self.row.key, _MESSAGE + self.id] if self.is_long else [self.row.key]
+        keys = [self.row.key, _MESSAGE + self.id] if self.form == "long" else [self.row.key]
         return [Write(key, None) for key in keys]
 
 
@@ -204,6 +204,8 @@ class Timers:
 
     async def _claim(self, head: _Head, lease: float, schedule: Schedule | None) -> list[Timer]:
         due = [timer for timer in head.timers if timer.due <= head.now]
+        while sum(len(timer.row.data) for timer in due) > MAX_COMMIT_BYTES // 2:
+            due.pop()  # Only another writer's rows can be this large.
         writes = [Write(timer.row.key, None, timer.row.version) for timer in due]
         stored = head.schedule
         is_ours = stored and schedule and stored.fingerprint == schedule.fingerprint
@@ -229,10 +231,12 @@ class Timers:
         if (data := await self.message_of(timer)) is None:
             return None
         try:
+            if timer.form == "invalid":
+                raise ValueError("its key is not timer:<due>:<id>:<items>:<form>")
             rules.check_text(text := data.decode())
         except ValueError as error:
             now = await self._records.now()
-            death = Death(f"the timer holds no valid message: {error}", now)
+            death = Death(f"the timer is invalid: {error}", now)
             await self._client.put_pack(POISON, Pack([timer.id], now, [data], death=death))
             return None
         # The sender only counts the pack's items, so the text need not be decoded.
@@ -308,7 +312,7 @@ class Timers:
 
     async def message_of(self, timer: Timer) -> bytes | None:
         """None if the timer has been fired or purged since it was read."""
-        if not timer.is_long:
+        if timer.form != "long":
             return timer.row.data
         row = await self._records.get(self._partition, _MESSAGE + timer.id)
         return row.data if row else None
@@ -367,9 +371,11 @@ class TimerWriter:
         data = (await self._client.text_of(encoded)).encode()
         now, id = await self._records.now(), new_id()
         time = now + due.delay if due.at is None else due.at
-        due_at, is_long = monotonic() + time - now, len(data) > _MAX_BYTES_IN_TIMER_ROW
-        timer = Timer.new(time, id, len(encoded.pack), b"" if is_long else data, is_long=is_long)
-        writes = [timer.write(), Write(_MESSAGE + id, data)] if is_long else [timer.write()]
+        due_at, items = monotonic() + time - now, len(encoded.pack)
+        if len(data) <= _MAX_BYTES_IN_TIMER_ROW:
+            writes = [Timer.new(time, id, items, data).write()]
+        else:
+            writes = [Timer.new(time, id, items, b"", "long").write(), Write(_MESSAGE + id, data)]
         add = _Add(writes, on_unconfirmed, asyncio.get_running_loop().create_future())
         self._waiting.append(add)
         await asyncio.sleep(0)  # Adds that began together then all wait.

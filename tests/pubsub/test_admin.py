@@ -59,7 +59,7 @@ def test_a_queue_that_does_not_exist_is_empty(env, queue_name):
 def test_depth_peek_and_purge_reach_shards_that_the_caller_does_not_know(env, queue_name):
     with Publisher() as publisher, Admin() as admin:
         publisher.publish_many(Queue(queue_name, shards=3), range(3000))
-        publisher.publish(Queue(queue_name), -1, delay=600)
+        publisher.publish(Queue(queue_name), -1, delay=60)
         queue = Queue(queue_name)
         assert admin.depth(queue) == Depth(messages=4, items=4000, dead_letters=0, shards=3)
         assert len(admin.peek(queue, 5)) == 5
@@ -159,8 +159,9 @@ async def test_a_large_dead_letter_keeps_its_blob_until_it_is_purged(world):
 @virtual
 async def test_only_old_blobs_that_nothing_names_are_cleared(world):
     await reject(world, LARGE)
-    await world.publisher.publish(jobs, LARGE, delay=7200)
+    await world.publisher.publish(jobs, LARGE)
     await asyncio.sleep(3601)
+    await world.store.lease("jobs", 1, 600)
     with pytest.raises(WakeqError, match="in use"):
         await world.admin.clear_orphans(jobs)
     await world.publisher.publish(jobs, LARGE)
