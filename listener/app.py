@@ -186,22 +186,29 @@ class Listener:
             raise RuntimeError("the listener is not running; make an AsyncPublisher of your own")
         return service.async_publisher
 
-    def run(self) -> None:
-        """Serve until `stop`, SIGINT or SIGTERM. A second signal exits at once."""
+    def run(self, *, until_empty: bool = False) -> None:
+        """Serve until `stop`, SIGINT or SIGTERM. A second signal exits at once.
+
+        With `until_empty`, it also returns once nothing is ready or running in any of its queues.
+        Delays and retries that are not due yet are left for the next run.
+        """
         if running_loop():
             raise RuntimeError("an event loop is already running here: use `await app.serve()`")
 
         async def serve() -> None:
             asyncio.get_running_loop().set_task_factory(create_task_that_cannot_exit)
-            await self._serve(self.describe().read_settings, lambda error: None)
+            await self._serve(self.describe().read_settings, lambda error: None, until_empty)
 
         run_until_signalled(serve, self.stop)
 
-    async def serve(self) -> None:
-        """Serve until `stop` or cancellation. Raises `ConfigurationError` if it never can."""
+    async def serve(self, *, until_empty: bool = False) -> None:
+        """Serve until `stop` or cancellation. Raises `ConfigurationError` if it never can.
+
+        `until_empty` is as for `run`.
+        """
         self._check_not_running()
         try:
-            await self._serve(self.describe().read_settings, lambda error: None)
+            await self._serve(self.describe().read_settings, lambda error: None, until_empty)
         except Exception as error:
             # This is often a task that nobody awaits until the program ends.
             trace = None if isinstance(error, WakeqError) else error
@@ -210,10 +217,10 @@ class Listener:
 
     async def serve_with(self, settings: Settings, on_handler_error: OnError) -> None:
         """`serve` for the test kit, which brings its own storage and hears of each failure."""
-        await self._serve(lambda: settings, on_handler_error)
+        await self._serve(lambda: settings, on_handler_error, until_empty=False)
 
     async def _serve(
-        self, read_settings: Callable[[], Settings], on_handler_error: OnError
+        self, read_settings: Callable[[], Settings], on_handler_error: OnError, until_empty: bool
     ) -> None:
         self._check_not_running()
         self._error = None
@@ -224,7 +231,7 @@ class Listener:
             if self._stop_on_start:
                 self._stop_on_start = False
                 service.stop()
-            await service.run()
+            await service.run(until_empty=until_empty)
         except Exception as error:
             self._error = describe(error)
             raise

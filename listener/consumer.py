@@ -1,7 +1,8 @@
 """Leases one queue's messages, keeps their leases alive, and settles them.
 
 1. `Consumer.read` leases as many messages as the runner can start soon (`rules/prefetch.py`).
-2. Each becomes a `LeasedMessage`, and its items go to the runner, which records their outcomes.
+2. Each becomes a `LeasedMessage`, and `admission.py` passes its items to the runner, which
+   records their outcomes.
 3. A timer renews the leases, saves the progress of slow packs, and releases what cannot start.
 4. When all of a message's items have finished, `LeasedMessage` stores their outputs, retries and
    dead letters (`rules/outcome.py`), and only then deletes the message.
@@ -17,15 +18,17 @@ from dataclasses import replace
 from enum import Enum, auto
 
 from listener import telemetry
+from listener.admission import Admission
 from listener.handler import CallChain
 from listener.hooks import QueueHooks
-from listener.isolation import LEASES_IN_SLOT, CrashIsolation
+from listener.isolation import CrashIsolation
+from listener.known_messages import KnownMessages
 from listener.lag import LoopLag
 from listener.options import ReadOptions
 from listener.poison import store_dead_letter
 from listener.rules import outcome
 from listener.rules.outcome import Action, Deferral, Failure, Outcome, Piece, Progress, Release
-from listener.rules.prefetch import MAX_LEASED_BYTES, InFlight, Prefetch
+from listener.rules.prefetch import InFlight, Prefetch
 from listener.rules.wake import Found, State
 from listener.runner import Runner
 from listener.state import Totals
@@ -36,9 +39,8 @@ from pubsub.connection import Connection
 from pubsub.dead_letters import letters_in, load_blob
 from pubsub.errors import LeaseLost, NewerFormat, StorageFull, Unreadable
 from pubsub.packing import EncodedPack
-from pubsub.stores.base import MAX_VISIBILITY, Message
+from pubsub.stores.base import Message
 from pubsub.wire import Pack
-from triggers._runtime.backoff import rng
 from triggers._runtime.clock import monotonic, wall_time
 from triggers._runtime.log import get_logger
 from triggers._runtime.loop_thread import call_on
@@ -55,16 +57,8 @@ _RELEASE_AFTER = 0.45
 _RENEW_AFTER = 0.4
 """The part of a lease after which it is renewed."""
 _SAVE_PROGRESS_EVERY = 2.0
-_BARE_SUSPECT_HEAD_START = 3.0
-_SUSPECTS_KEPT_WAITING = 8
-_TIME_TO_COME_BACK = 5.0
 _PIECES_AT_ONCE = 32
 _SETTLE_TIMEOUT_AT_STOP = 4.0
-_MOST_LOST_MESSAGES = 1000
-_MOST_LOST_BYTES = MAX_LEASED_BYTES // 4
-
-_CRASHED = "its process died, or its lease ran out, on every attempt"
-_NO_BLOB = "its blob is gone; a duplicate of this message may already have been handled"
 
 
 class Consumer(Reader):
@@ -91,15 +85,20 @@ class Consumer(Reader):
         self.requests, self._background = Tasks(on_error), Tasks(on_error)
         self.totals = Totals()
         self.leased: dict[Progress, LeasedMessage] = {}
-        self._by_id: dict[tuple[int, str], LeasedMessage] = {}
-        """Those that are leased, and those whose lease was lost, which may come back."""
-        self._lost: dict[LeasedMessage, None] = {}
-        self._preparing: dict[LeasedMessage, None] = {}
-        self._waiting_suspects: dict[LeasedMessage, None] = {}
-        self._last_bare_suspect: LeasedMessage | None = None
-        self._bytes = self._blob_bytes = self.settling = self._reads_for_lost = 0
-        self._in_order = asyncio.Lock() if self._keeps_order else contextlib.nullcontext()
-        self._message_ended = Signal()
+        self.known = KnownMessages[LeasedMessage](
+            self.options.lease, self._background, self._read_for_lost
+        )
+        self._message_ended, self._read_ended = Signal(), Signal()
+        self._admission = Admission(
+            self.queue.name,
+            self.options,
+            self._runner,
+            self._isolation,
+            self.leased,
+            self._message_ended,
+            self._background,
+        )
+        self._bytes = self.settling = self.reads_with_work = 0
         self._with_news: deque[Progress] = deque()
         self._last_read_at, self._save_is_due = 0.0, False
         self._ticking = self._stopping = self._saw_newer_format = self._skipping = False
@@ -119,21 +118,23 @@ class Consumer(Reader):
         # Reads that overlap could overtake each other.
         if self._runner.paused or (self._keeps_order and self._prefetch.requested):
             return False
-        return self.chain.has_consumer and bool(self._reads_for_lost or self._read_limit())
+        return self.chain.has_consumer and bool(self.known.reads_wanted or self._read_limit())
 
     async def read(self, shard: int) -> Found:
         limit = self._batch_size if self._skipping else max(1, self._read_limit())
-        self._reads_for_lost, asked_at = max(0, self._reads_for_lost - limit), monotonic()
+        self.known.reads_wanted, asked_at = max(0, self.known.reads_wanted - limit), monotonic()
         self._prefetch.requested += limit
         try:
             messages = await self.client.lease(shard, limit, self.options.lease)
         finally:
             self._prefetch.requested -= limit
             self.watcher.room_changed()
+            self._read_ended.notify()
         taken = [leased for one in messages if (leased := self._take(shard, one, asked_at))]
         self._skipping = bool(messages) and not taken
         if not taken:
             return Found.NOT_FOR_US if messages else Found.NOTHING
+        self.reads_with_work += 1
         items, size = sum(m.progress.size for m in taken), sum(m.bytes for m in taken)
         self._prefetch.record_read(len(taken), items, size)
         self.chain.follow_tracing()
@@ -146,12 +147,16 @@ class Consumer(Reader):
         await asyncio.sleep(0)  # Handlers start before the next read is prepared.
         return Found.WORK
 
+    async def wait_for_reads(self) -> None:
+        while self._prefetch.requested:
+            await self._read_ended.wait()
+
     def is_busy(self) -> bool:
         return bool(self.leased or self.settling or self._runner.busy_slots)
 
     def is_running_items(self) -> bool:
         runner = self._runner
-        started = len(self.leased) > len(self._waiting_suspects)
+        started = len(self.leased) > len(self._admission.waiting_suspects)
         return started or bool(runner.busy_slots or runner.overruns)
 
     async def on_empty(self, idle_count: int) -> float | Stop | None:
@@ -161,9 +166,8 @@ class Consumer(Reader):
         self.hooks.work_detected()
 
     def on_change(self) -> None:
-        while self._lost and self.watcher.state is State.ASLEEP:  # They will not come back.
-            self._forget(next(iter(self._lost)))
         if self.watcher.state is State.ASLEEP:
+            self.known.forget_all_lost()  # They will not come back.
             self.chain.failure_log.log_counts()
         else:
             self.chain.failure_log.log_counts_if_due()
@@ -173,17 +177,10 @@ class Consumer(Reader):
         return self._runner.policy.keeps_order
 
     def _read_limit(self) -> int:
-        most = self._batch_size
-        if suspect := self._last_bare_suspect:
-            # If it crashes, every bare message leased beside it loses an attempt.
-            # Those in a line share one head start, or healthy items would wait for the sum.
-            first = next(iter(self._waiting_suspects), suspect)
-            is_new = monotonic() - first.leased_at < _BARE_SUSPECT_HEAD_START
-            if self._prefetch.requested or (is_new and suspect.progress in self.leased):
-                return 0
-            most = 1
-        startable = self._runner.startable + sum(m.progress.size for m in self._preparing)
-        messages = len(self.leased) - len(self._waiting_suspects)
+        admission = self._admission
+        most = admission.most_to_read(self._batch_size, is_reading=self._prefetch.requested > 0)
+        startable = self._runner.startable + sum(m.progress.size for m in admission.preparing)
+        messages = len(self.leased) - len(admission.waiting_suspects)
         blocked = self._runner.policy.blocked
         in_flight = InFlight(startable, blocked, messages, self.settling, self._bytes)
         return min(most, self._prefetch.read_limit(in_flight))
@@ -199,7 +196,7 @@ class Consumer(Reader):
                 self._saw_newer_format = True
                 log.warning("Messages in queue %r are left alone: %s", self.queue.name, error)
             return None
-        known = self._by_id.get((shard, message.id))
+        known = self.known.by_id.get((shard, message.id))
         if known and known.rejoin(message, pack, asked_at):
             return known
         leased = LeasedMessage(self, shard, message, pack, asked_at)
@@ -208,112 +205,14 @@ class Consumer(Reader):
         else:
             if not pack.attempts:
                 telemetry.record_latency(self.queue.name, wall_time() - pack.enqueued - pack.delay)
-            self._admit(leased)
+            if self.queue.format == "wakeq":
+                pack.bare = None  # Its dead letter is redriven in a pack, which keeps its id.
+            self._admission.admit(leased)
         return leased
 
-    # Getting a message to the runner
-
-    def _admit(self, message: "LeasedMessage") -> None:
-        action, progress = message.triage(), message.progress
-        is_bare_suspect = message.is_bare and action is not Action.RUN
-        if self.options.retry_for is not None:
-            time_left = outcome.retry_time_left(progress.pack, self.options, wall_time())
-            progress.is_overdue = not time_left
-        self._last_bare_suspect = message if is_bare_suspect else None
-        if action is Action.DEAD:
-            progress.finish_unrun(Failure(_CRASHED, final=True, ran=False))
-        elif action is Action.SPLIT:
-            progress.finish_unrun(Release(math.ceil(progress.size / outcome.WIDEST_SPLIT)))
-        elif self._stopping:
-            progress.finish_unrun(Release())
-        elif is_bare_suspect and self._could_die_unrun(message):
-            # It may be the killer, so its copy must not run beside the suspects that are left.
-            message.needs_copy = True
-            wait = self.options.lease * LEASES_IN_SLOT * rng.uniform(1, 3)
-            progress.finish_unrun(Release(after=min(MAX_VISIBILITY, round(wait))))
-        elif action is Action.RUN_AS_SUSPECT:
-            self._waiting_suspects[message] = None
-            self._background.spawn(self._run_suspect(message))
-        elif action is Action.NOTE_AND_RUN or message.needs_preparing or self._must_wait():
-            self._preparing[message] = None
-            self._background.spawn(self._prepare_and_run(message, action))
-        else:
-            self._runner.add(progress)
-
-    def _could_die_unrun(self, bare: "LeasedMessage") -> bool:
-        """If a suspect that is ahead of it kills the process, its last read will have been used."""
-        is_last = outcome.is_last_bare_read(bare.progress.pack, self.options.max_attempts)
-        return is_last and bool(self._waiting_suspects or self._isolation.running)
-
-    def _must_wait(self) -> bool:
-        return self._isolation.one_runs_alone or (self._keeps_order and bool(self._preparing))
-
-    async def _prepare_and_run(self, message: "LeasedMessage", action: Action) -> None:
-        async with self._in_order:
-            await message.outlast_expiry()
-            await self._isolation.before_other_work()
-            if action is Action.NOTE_AND_RUN:
-                await message.write_notes()
-            await self._run(message)
-
-    async def _run_suspect(self, message: "LeasedMessage") -> None:
-        slots = outcome.suspect_slots(message.progress.pack, self.options)
-        async with self._isolation.slot(slots, self.options.lease, message) as alone:
-            if message not in self._waiting_suspects:  # Its lease was lost while it waited.
-                return
-            log.warning(
-                "Message %s of queue %r may have caused a crash, so it runs with at most %d other "
-                "such messages",
-                *(message.id, self.queue.name, slots - 1),
-            )
-            del self._waiting_suspects[message]
-            self._preparing[message] = None
-            for other in [other for other in self.leased.values() if other.is_being_copied]:
-                while other.progress in self.leased:  # It must be safe before this one can crash.
-                    await self._message_ended.wait()
-            await message.outlast_expiry()
-            has_notes = await message.note_start_as_suspect(slots, alone)
-            await self._run(message, may_run=has_notes)
-            self._runner.policy.flush()
-            await self._wait_until_gone(message)
-
-    async def _wait_until_gone(self, suspect: "LeasedMessage") -> None:
-        """While its notes say that it is running, the next suspect's crash would be blamed on it.
-
-        A lost lease neither clears the notes nor ends its handlers.
-        """
-        patience = self.options.lease + _TIME_TO_COME_BACK
-        deadline = monotonic() + patience
-        while True:
-            if suspect.progress in self.leased or not suspect.progress.is_complete:
-                await self._message_ended.wait()
-                deadline = monotonic() + patience
-            elif suspect in self._lost and monotonic() < deadline:
-                await self._message_ended.wait(_TICK)
-            else:
-                return
-
-    async def _run(self, message: "LeasedMessage", *, may_run: bool = True) -> None:
-        progress = message.progress
-        if progress.pack.blob:
-            while self._blob_bytes and self._blob_bytes + message.bytes > MAX_LEASED_BYTES:
-                await self._message_ended.wait()
-            await message.load_blob()
-        if self._preparing.pop(message, True):  # It has been released in the meantime.
-            return
-        if not may_run:
-            progress.finish_unrun(Release())
-        elif not progress.pack.bodies:
-            progress.finish_unrun(Failure(_NO_BLOB, final=True, ran=False))
-        else:
-            self._runner.add(progress)
-            self._runner.start_slots()
-
-    def _release_unstarted(self, message: "LeasedMessage") -> None:
-        for unstarted in (self._preparing, self._waiting_suspects):
-            if message in unstarted:
-                del unstarted[message]
-                message.progress.finish_unrun(Release())
+    def _read_for_lost(self, shard: int) -> None:
+        self.watcher.expect(shard, _TICK)
+        self.watcher.room_changed()
 
     # While messages are leased
 
@@ -332,19 +231,11 @@ class Consumer(Reader):
             if may_release and runner.is_full and now - self._last_read_at >= _RELEASE_AFTER:
                 excess = self._prefetch.excess(len(runner.waiting))
                 runner.release(excess, self._prefetch.piece_size)
-            self._release_surplus_suspects(now)
+            self._admission.release_surplus_suspects(now)
             for message in self.leased.values():
                 message.renew_or_save_if_due(now)
         self._ticking = False
         self.lag.end()
-
-    def _release_surplus_suspects(self, now: float) -> None:
-        """Those far back in the line cost renewals here, and could run in another listener."""
-        lease = self.options.lease
-        for message in list(self._waiting_suspects)[_SUSPECTS_KEPT_WAITING:]:
-            if now - message.leased_at >= lease and not message.is_bare:
-                del self._waiting_suspects[message]
-                message.progress.finish_unrun(Release(after=lease))
 
     def _room_changed(self) -> None:
         self._measure_rate()
@@ -372,16 +263,9 @@ class Consumer(Reader):
         self._room_changed()
 
     def on_leased(self, message: "LeasedMessage") -> None:
-        self.leased[message.progress] = self._by_id[message.shard, message.id] = message
-        self._lost.pop(message, None)
+        self.leased[message.progress] = message
+        self.known.add(message)
         self._bytes += message.bytes
-
-    def on_copied(self, message: "LeasedMessage", original_id: str) -> None:
-        if self._by_id.get((message.shard, original_id)) is message:
-            self._by_id[message.shard, message.id] = self._by_id.pop((message.shard, original_id))
-
-    def on_blob_loading(self, size: int) -> None:
-        self._blob_bytes += size
 
     def on_requeued(self, shard: int, piece: Piece) -> None:
         self.watcher.expect(shard, piece.delay)
@@ -391,38 +275,32 @@ class Consumer(Reader):
     def on_lease_ended(self, message: "LeasedMessage", *, may_come_back: bool) -> None:
         del self.leased[message.progress]
         self._bytes -= message.bytes
-        self._release_unstarted(message)
+        self._admission.on_lease_ended(message)
         if may_come_back:
-            self._remember(message)
+            self.known.remember_lost(message)
         else:
-            self._forget(message)
+            self.known.forget(message)
         self._message_ended.notify()
         self._room_changed()
         if not self.leased:
             self.watcher.all_settled()
 
-    def _remember(self, message: "LeasedMessage") -> None:
-        self._lost[message] = None
-        while len(self._lost) > _MOST_LOST_MESSAGES or (
-            len(self._lost) > 1 and sum(lost.bytes for lost in self._lost) > _MOST_LOST_BYTES
-        ):
-            self._forget(next(iter(self._lost)))
-        self._background.spawn(self._read_when_visible(message))
+    # Pausing and stopping
 
-    def _forget(self, message: "LeasedMessage") -> None:
-        self._lost.pop(message, None)
-        if self._by_id.get((message.shard, message.id)) is message:
-            del self._by_id[message.shard, message.id]
+    def set_paused(self, paused: bool) -> None:
+        """A paused consumer finishes what is running, releases the rest, and reads nothing."""
+        if self._stopping or paused == self.watcher.is_paused:
+            return
+        if paused:
+            self._release_unstarted()
+        else:
+            self._runner.resume()
+            self._admission.open()
+        self.watcher.set_paused(paused)
 
-    async def _read_when_visible(self, lost: "LeasedMessage") -> None:
-        """Try to get it back before another listener runs it again, even with no slot free."""
-        await asyncio.sleep(self.options.lease)
-        if lost in self._lost:
-            self._reads_for_lost += 1
-            self.watcher.expect(lost.shard, _TICK)
-            self.watcher.room_changed()
-
-    # Stopping
+    def _release_unstarted(self) -> None:
+        self._runner.stop()
+        self._admission.close()
 
     async def stop(self, timeout: float, is_retiring: Callable[[], bool]) -> None:
         """Release what has not started, and give the rest `timeout` to finish.
@@ -432,9 +310,7 @@ class Consumer(Reader):
         deadline, self._stopping = monotonic() + timeout, True
         self.chain.shutting_down = not is_retiring()
         self.watcher.stop()
-        self._runner.stop()
-        for message in [*self._preparing, *self._waiting_suspects]:
-            self._release_unstarted(message)
+        self._release_unstarted()
         try:
             await self.watcher.close()
             while self.leased and is_retiring():
@@ -493,7 +369,7 @@ class LeasedMessage:
         self._one_request = asyncio.Lock()
         self._saved = self._counted = 0
         """So many of the finished items have had their outcomes stored, and added to the totals."""
-        self._saved_at, self._loaded_bytes = asked_at, 0
+        self._saved_at = asked_at
         self._saving = self._renewing = self._settle_now = False
         self._all_succeeded = True
         self._reads: int
@@ -502,6 +378,10 @@ class LeasedMessage:
     @property
     def is_being_copied(self) -> bool:
         return self.is_bare and self.needs_copy and self.progress.is_complete
+
+    @property
+    def may_come_back(self) -> bool:
+        return self in self._consumer.known.lost
 
     def triage(self) -> Action:
         triage = outcome.triage_bare if self.is_bare else outcome.triage
@@ -560,8 +440,6 @@ class LeasedMessage:
 
     async def load_blob(self) -> None:
         if self._lease is Lease.HELD:
-            self._loaded_bytes = self.bytes
-            self._consumer.on_blob_loading(self.bytes)
             with self._losing_lease_on_failure():
                 await load_blob(self._client, self._pack)
 
@@ -611,7 +489,7 @@ class LeasedMessage:
         self.id, self._receipt, self._reads = copy.id, copy.receipt, copy.reads
         self._renew_at = began + _RENEW_AFTER * lease
         self._expires_at, self.needs_copy = math.inf, False
-        self._consumer.on_copied(self, original_id)
+        self._consumer.known.change_id(self, original_id)
         # At worst the original runs again, and that must not hold up the copy's renewals.
         with contextlib.suppress(LeaseLost, Unavailable, TimeoutError):
             async with asyncio.timeout_at(self._renew_at):
@@ -769,8 +647,6 @@ class LeasedMessage:
     def _end_lease(self, state: Lease) -> None:
         if self._lease in (Lease.HELD, Lease.SETTLING):
             self._lease, self.progress.lease_is_lost = state, True
-            self._consumer.on_blob_loading(-self._loaded_bytes)
-            self._loaded_bytes = 0
             self._consumer.on_lease_ended(self, may_come_back=state is Lease.LOST)
 
     async def _with_receipt(self, request: Callable[[str], Awaitable[None]]) -> None:

@@ -43,7 +43,7 @@ class Policy(Protocol):
         return
 
     def unblock_all(self) -> None:
-        """At shutdown, put every item that has not started back among those waiting."""
+        """Put every item that has not started back among those waiting, to be released."""
         return
 
 
@@ -176,8 +176,13 @@ class OnePerKey(Policy):
 
     def unblock_all(self) -> None:
         with self._lock:
+            unstarted = take_newest(self._waiting)
+            idle_keys = [decoded[1] for _, _, decoded in unstarted if decoded]
             for line in filter(None, self._lines.values()):
-                self._waiting.extend(take_newest(line))
+                unstarted += take_newest(line)
+            for key in idle_keys:  # After a pause, nothing would ever free them.
+                del self._lines[key]
+            self._waiting.extend((progress, index, None) for progress, index, _ in unstarted)
             self.blocked = 0
 
     def _wait_for_lock(self) -> None:

@@ -90,6 +90,11 @@ class Runner:
         self.paused = self._stopping = True
         self._release_all()
 
+    def resume(self) -> None:
+        """Undo `stop`."""
+        self._stopping = False
+        self.paused = self.overruns >= _OVERRUNS_PER_SLOT * self._concurrency
+
     async def join(self, timeout: float) -> None:
         await self._slots.join(timeout)
 

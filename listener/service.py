@@ -14,6 +14,7 @@ from listener import telemetry
 from listener.consumer import Consumer
 from listener.delivery import Middleware
 from listener.description import Status
+from listener.features import QueueFeature
 from listener.handler import CallChain
 from listener.hooks import QueueHooks
 from listener.isolation import CrashIsolation
@@ -23,6 +24,7 @@ from listener.rules.wake import State
 from listener.signature import Handler
 from listener.state import Link, QueueState
 from listener.uncovered import UncoveredPublishes
+from listener.until_empty import wait_until_empty
 from pubsub import wire
 from pubsub.connection import Connection
 from pubsub.dead_letters import DeadLetter
@@ -36,7 +38,7 @@ from triggers._runtime.loop_thread import call_on
 from triggers._runtime.tasks import OnError, Tasks, all_of
 from triggers._runtime.user_code import UserCode
 from triggers.observers import ObserverCaller, ObserverSet
-from triggers.router import TriggerRouter
+from triggers.router import TriggerRouter, WakeEvent
 
 log = get_logger("wakeq.listener")
 
@@ -89,16 +91,18 @@ class Service:
         """Start-up and shut-down hooks share it. All other user code gets copies of it."""
         self._user_code = UserCode("wakeq-handler")
         self.consumers: dict[str, Consumer] = {}
+        self._tasks = Tasks(self.lifecycle.fail)
+        self._features: dict[str, list[QueueFeature]] = {}
         self._started = self._retiring = self.has_ended = False
         self.async_publisher = AsyncPublisher.borrowing(connection)
         self.publisher = Publisher.over(self.async_publisher)
 
-    async def run(self) -> None:
+    async def run(self, *, until_empty: bool) -> None:
         wire.prepare_to_decode()
         try:
             if await self._run_startup_hooks():
                 with telemetry.reporting(self._queue_states, self._connection.requests):
-                    await self._serve()
+                    await self._serve(until_empty)
         finally:
             self.has_ended = True
             await self._connection.close()
@@ -133,9 +137,12 @@ class Service:
             return QueueState(name)
         watcher = consumer.watcher
         link: Link = "up" if watcher.link_is_up and not self.has_ended else "down"
+        state = watcher.state
+        if state is State.ASLEEP and any(feature.is_busy() for feature in self._features[name]):
+            state = State.WATCHING
         return QueueState(
             name,
-            State.STOPPED if self.has_ended else watcher.state,
+            State.STOPPED if self.has_ended else state,
             link if self._connection.bus else "none",
             watcher.depth,
             watcher.depth_items,
@@ -173,16 +180,22 @@ class Service:
             await timer.cancel()
         return not limit.expired()
 
-    async def _serve(self) -> None:
+    async def _serve(self, until_empty: bool) -> None:
         self._user_code.context = self._startup_context.copy()
         self._user_code.context.run(_in_user_code.set, True)
         self._started = True
         try:
             self._startup_context.copy().run(self._follow_plan)
             self._startup_context.copy().run(self._router.start)
+            if until_empty:
+                self._tasks.spawn(self._stop_when_empty())
             await self.lifecycle.wait()
         finally:
             await self._shut_down()
+
+    async def _stop_when_empty(self) -> None:
+        await wait_until_empty(self.consumers, self._features)
+        self.retire()  # An item that has arrived since then may take as long as it needs.
 
     def _follow_plan(self) -> None:
         if not self._started or self.lifecycle.stopping:
@@ -224,11 +237,20 @@ class Service:
             on_error,
             self._is_cancelled,
         )
+        features = self._features[name] = []
         with self._plan.lock:
             self.consumers[name] = consumer
             chain.set_observers(plan.observers)
+
+        def on_event(event: WakeEvent) -> None:
+            for feature in features:
+                feature.on_event(event)
+            consumer.on_event(event)
+
+        for feature in features:
+            feature.start()
         consumer.watcher.start()
-        self._router.route(connection.settings.storage.account, name, consumer.on_event)
+        self._router.route(connection.settings.storage.account, name, on_event)
 
     def _is_running_items(self) -> bool:
         return any(consumer.is_running_items() for consumer in self.consumers.values())
@@ -242,7 +264,8 @@ class Service:
     async def _shut_down(self) -> None:
         self.lifecycle.stop()
         stopping = [self._stop_consumer(name) for name in self.consumers]
-        await all_of([_log_stop(), *stopping, self._router.close()])
+        stopping += [one.close() for features in self._features.values() for one in features]
+        await all_of([_log_stop(), *stopping, self._router.close(), self._tasks.cancel()])
         await self._plan.bus_observers.finish(self.lifecycle.failure)
         for hook in reversed(self._plan.shutdown_hooks):
             try:

@@ -41,3 +41,4 @@ class QueueState:
     lost_leases: int = 0
     error: str | None = None
     """Why the state is "failed"."""
+    paused: bool = False

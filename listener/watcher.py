@@ -9,6 +9,7 @@
 """
 
 import math
+from collections.abc import Awaitable
 from enum import Enum
 from typing import Protocol
 
@@ -94,9 +95,13 @@ class QueueWatcher:
         self._logged_state: State | None = None
         self._notified_reason = 0
         self._was_empty, self._failing, self._stopping = True, False, False
+        self.is_paused = self._is_looking = False
 
     @property
     def state(self) -> State:
+        if self.is_paused:
+            is_active = self.workers or self._is_looking or self._reader.is_busy()
+            return State.WORKING if is_active else State.ASLEEP
         return self._wake.state
 
     @property
@@ -113,6 +118,16 @@ class QueueWatcher:
 
     def start(self) -> None:
         self._timer.spawn(self._run_timer())
+        self._apply_state()
+
+    def set_paused(self, paused: bool) -> None:
+        """While it is paused, it takes note of events and begins no request."""
+        self.is_paused = paused
+        if not paused:
+            self._wake.resume()
+            self._start_workers(self._wanted_workers)
+        self._new_reason.notify()
+        self._room_changed.notify()
         self._apply_state()
 
     def stop(self) -> None:
@@ -159,9 +174,13 @@ class QueueWatcher:
 
     def all_settled(self) -> None:
         """The reader holds no message any more, so the next count may be zero."""
-        if self.state is State.WATCHING:
+        if self.state is State.WATCHING or self.is_paused:
             self._wake.all_settled(monotonic())
             self._apply_state()
+
+    @property
+    def _may_request(self) -> bool:
+        return not (self._stopping or self.is_paused)
 
     def _apply_state(self) -> None:
         """Bring the workers, the timer and the log into line with what `Wake` now says."""
@@ -188,7 +207,7 @@ class QueueWatcher:
 
     def _start_workers(self, workers: int) -> None:
         self._wanted_workers = max(self._wanted_workers, workers)
-        while self.workers < workers and not self._stopping:
+        while self.workers < workers and self._may_request:
             self.workers += 1
             self._workers.spawn(self._run_worker())
         self.peak_workers = max(self.peak_workers, self.workers)
@@ -218,16 +237,16 @@ class QueueWatcher:
                 chosen = await self._reader.on_empty(idle_count)
                 if wake.to_read:
                     continue
-            if chosen is STOP or self._stopping:
+            if chosen is STOP or not self._may_request:
                 return
             if (delay := wake.backoff(monotonic(), idle_count, self.workers, chosen)) is None:
                 return
             await self._new_reason.wait(delay + _TIMER_SLACK)
 
     async def _wait_for_room(self) -> bool:
-        while not self._stopping and not self._reader.has_room():
+        while self._may_request and not self._reader.has_room():
             await self._room_changed.wait()
-        return not self._stopping
+        return self._may_request
 
     async def _read(self) -> Found:
         request = self._wake.begin_read(monotonic())
@@ -251,14 +270,21 @@ class QueueWatcher:
         while not self._stopping:
             step = self._wake.step(monotonic())
             self._interrupt_backoff()
-            if step is Step.COUNT:
-                await self._count()
+            if self.is_paused:
+                await self._plan_changed.wait()
+            elif step is Step.COUNT:
+                await self._look(self._count())
             elif step is not Step.READ:
                 await self._plan_changed.wait(step + _TIMER_SLACK if step < math.inf else None)
             elif self._reader.has_room():
-                await self._read()
+                await self._look(self._read())
             else:
                 await self._room_changed.wait()
+
+    async def _look(self, request: Awaitable[object]) -> None:
+        self._is_looking = True
+        await request
+        self._is_looking = False
 
     async def _count(self) -> None:
         wake = self._wake

@@ -124,6 +124,9 @@ class Wake:
         self._last_work = now
         self._wake(range(self.shards))
 
+    def resume(self) -> None:
+        self._wake(range(self.shards))
+
     def expect(self, first: float, last: float, shards: Iterable[int]) -> None:
         """Hidden messages will appear between these times."""
         self.latest_reason += 1
