@@ -2,8 +2,10 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, Generic, TypeVar, Unpack, overload
 
@@ -19,6 +21,7 @@ from listener.options import (
     whole_number,
 )
 from listener.rules.wake import State
+from listener.schedules import Cron
 from listener.service import Plan, QueuePlan, Service, create_task_that_cannot_exit
 from listener.signature import Batching, Handler, Outputs, Registrar
 from listener.state import QueueState
@@ -107,13 +110,64 @@ class Listener:
         **options: Unpack[HandlerArguments],
     ) -> Registrar[T, Any]:
         """Make a `def` or `async def` the handler of each item of `queue`."""
+        return self._on(queue, output, serial_by, options)
+
+    @overload
+    def cron(
+        self,
+        name: str,
+        expression: str,
+        *,
+        tz: str = "UTC",
+        output: None = None,
+        serial_by: Callable[[datetime], Hashable] | None = None,
+        **options: Unpack[HandlerArguments],
+    ) -> Registrar[datetime, object]: ...
+
+    @overload
+    def cron(
+        self,
+        name: str,
+        expression: str,
+        *,
+        tz: str = "UTC",
+        output: Queue[Out],
+        serial_by: Callable[[datetime], Hashable] | None = None,
+        **options: Unpack[HandlerArguments],
+    ) -> Registrar[datetime, Outputs[Out]]: ...
+
+    def cron(
+        self,
+        name: str,
+        expression: str,
+        *,
+        tz: str = "UTC",
+        output: Queue[Any] | None = None,
+        serial_by: Callable[[datetime], Hashable] | None = None,
+        **options: Unpack[HandlerArguments],
+    ) -> Registrar[datetime, Any]:
+        """Call a handler with the time of each tick. Ticks are items of the queue `name`.
+
+        `expression` has cron's five fields, or six with seconds first.
+        """
+        cron = Cron(expression, tz)
+        return self._on(cron.queue(name), output, serial_by, options, cron)
+
+    def _on(
+        self,
+        queue: Queue[T],
+        output: Queue[Any] | None,
+        serial_by: Callable[[T], Hashable] | None,
+        options: HandlerArguments,
+        cron: Cron | None = None,
+    ) -> Registrar[T, Any]:
         if not isinstance(output, Queue | None):
             raise TypeError(f"output must be a Queue, not {type(output).__name__}")
         if not (serial_by is None or callable(serial_by)):
             raise TypeError(f"serial_by must be a function from an item to a key: {serial_by!r}")
         plan, checked = self._plan_for(queue), HandlerOptions.checked(queue.format, **options)
         return Registrar(
-            lambda fn: self._set_handler(plan, queue, Handler(fn, output, serial_by), checked)
+            lambda fn: self._set_handler(plan, queue, Handler(fn, output, serial_by), checked, cron)
         )
 
     def on_batch(
@@ -185,6 +239,11 @@ class Listener:
         if not (service := self._running):
             raise RuntimeError("the listener is not running; make an AsyncPublisher of your own")
         return service.async_publisher
+
+    def now(self) -> datetime:
+        """The time in UTC, on any thread. Under a `Harness` it is the virtual time."""
+        service = self._running
+        return datetime.fromtimestamp(service.wall_time() if service else time.time(), UTC)
 
     def run(self, *, until_empty: bool = False) -> None:
         """Serve until `stop`, SIGINT or SIGTERM. A second signal exits at once.
@@ -287,7 +346,12 @@ class Listener:
         )
 
     def _set_handler(
-        self, plan: QueuePlan, queue: Queue[Any], handler: Handler, options: HandlerOptions
+        self,
+        plan: QueuePlan,
+        queue: Queue[Any],
+        handler: Handler,
+        options: HandlerOptions,
+        cron: Cron | None = None,
     ) -> None:
         if plan.handler:
             raise ValueError(
@@ -297,7 +361,7 @@ class Listener:
         service = self._running
         if service and queue.name in service.consumers:
             raise RuntimeError(f"Queue {queue.name!r} is running, so it cannot take a handler")
-        plan.queue, plan.options, plan.handler = queue, options, handler
+        plan.queue, plan.options, plan.cron, plan.handler = queue, options, cron, handler
         if service:
             service.plan_changed()
 
@@ -357,7 +421,9 @@ class QueueListener(Generic[T]):
         handler = self._plan.handler
         items_per_call = handler.batching.size if handler and handler.batching else 1
         output = handler.output if handler else None
-        return QueueDescription(self.queue, self._plan.options, output, items_per_call)
+        return QueueDescription(
+            self.queue, self._plan.options, output, items_per_call, self._plan.cron
+        )
 
     def _unsubscribe(self, subscription: ObserverCaller) -> None:
         with self._lock:

@@ -106,7 +106,7 @@ class Consumer(Reader):
     # Reading
 
     def on_event(self, event: WakeEvent) -> None:
-        if isinstance(event, CloudQueueWorkDetectedTriggerEvent):
+        if isinstance(event, CloudQueueWorkDetectedTriggerEvent) and not event.is_about_records:
             self._prefetch.hint(event.payload_size, event.messages)
         self.watcher.on_event(event)
 
@@ -205,7 +205,7 @@ class Consumer(Reader):
         else:
             if not pack.attempts:
                 telemetry.record_latency(self.queue.name, wall_time() - pack.enqueued - pack.delay)
-            if self.queue.format == "wakeq":
+            if pack.bare and self.queue.format == "wakeq" and wire.is_bare(message):
                 pack.bare = None  # Its dead letter is redriven in a pack, which keeps its id.
             self._admission.admit(leased)
         return leased
@@ -571,8 +571,11 @@ class LeasedMessage:
         if piece.pack.death or self.needs_copy:
             return None
         if self.is_bare:
-            # Its next read would count as an attempt, so a deferral needs a fresh copy.
+            # Its reads are its attempts. So a deferral needs a fresh copy, and a retry must stay
+            # in this message, however long it waits.
             return None if piece.cause is Deferral else (pieces.pop(), None)
+        if self._consumer.connection.is_timer(piece.delay):
+            return None
         text = wire.encode_if_it_fits(replace(piece.pack, reads=self._reads))
         return (pieces.pop(), text) if text else None
 
@@ -582,6 +585,10 @@ class LeasedMessage:
             raise LeaseLost("the lease was lost while the outcomes were being stored")
         if piece.pack.death:
             await self._store_dead_letter(piece.pack)
+            return
+        if consumer.connection.is_timer(piece.delay):
+            text = self._text if self.is_bare else None
+            await consumer.connection.put_back(consumer.queue, piece.pack, piece.delay, text)
             return
         if not self.is_bare:
             await self._client.put_pack(self.shard, piece.pack, piece.delay)

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 from pubsub.headers import NO_HEADERS, Headers
 from pubsub.queue import Queue
-from pubsub.stores.base import MAX_VISIBILITY
 from pubsub.wire import Pack
 from triggers._runtime.clock import Duration, seconds
 
@@ -78,7 +77,7 @@ class Retry(Exception):
         if not isinstance(reason, str):
             raise TypeError("Retry takes a reason in words; give a delay as Retry(after=...)")
         super().__init__(reason)
-        self.after = None if after is None else seconds(after, "after", most=MAX_VISIBILITY)
+        self.after = None if after is None else seconds(after, "after")
 
 
 class Defer(Exception):
@@ -87,7 +86,7 @@ class Defer(Exception):
     after = 0.0
 
     def __init__(self, after: Duration) -> None:
-        self.after = seconds(after, "after", most=MAX_VISIBILITY)
+        self.after = seconds(after, "after")
         super().__init__(self.after)
 
 

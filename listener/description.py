@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from listener.options import HandlerOptions
+from listener.schedules import Cron
 from pubsub.queue import Queue
 from pubsub.settings import Options, Settings, read_settings
 from triggers.errors import ConfigurationError
@@ -20,6 +21,8 @@ class QueueDescription:
     output: Queue[Any] | None
     items_per_call: int
     """The size of a batch, or 1."""
+    cron: Cron | None = None
+    """Its schedule, if it was declared with `app.cron`. Give `cron.schedule` to an `Alarm`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,6 +35,7 @@ from pubsub import tracing
 from pubsub.headers import NO_HEADERS, Headers, ReadOnlyHeaders, with_trace
 from pubsub.packing import own_id
 from pubsub.queue import Queue
+from pubsub.stores.base import MAX_VISIBILITY
 from triggers._runtime import forks
 from triggers._runtime.loop_thread import block_on
 from triggers._runtime.tasks import OnError
@@ -141,7 +142,10 @@ class CallChain:
         output: OutputQueue | None,
         user_code: UserCode,
         on_handler_error: OnError,
+        *,
+        has_records: bool,
     ) -> None:
+        self._has_records = has_records
         self.queue, self.handler, self.options, self.output = queue, handler, options, output
         self._middleware, self._user_code = middleware, user_code
         self._on_handler_error, self.failure_log = on_handler_error, FailureLog(queue.name)
@@ -351,6 +355,8 @@ class CallChain:
         return math.inf
 
     def fail(self, entries: Sequence[Entry], error: BaseException) -> None:
+        if isinstance(error, Retry | Defer) and (error.after or 0) > MAX_VISIBILITY:
+            error = self._refuse_long_wait(error) or error
         outcome = _outcome_of(error)
         if not isinstance(error, NotRun | Undecodable | Defer | Retry | Reject):
             progress, index, _ = entries[0]
@@ -360,6 +366,16 @@ class CallChain:
             self._on_handler_error(error)
         for progress, index, _ in entries:
             progress.finish_with(outcome, index)
+
+    def _refuse_long_wait(self, wait: Retry | Defer) -> ValueError | None:
+        limit = f"{type(wait).__name__} may wait at most 7 days"
+        if isinstance(wait, Retry) and self.queue.format != "wakeq":
+            return ValueError(f"{limit} with format={self.queue.format!r}. Raise Defer instead")
+        if not self._has_records:
+            return ValueError(
+                f"{limit} while records are turned off. Remove WAKEQ_RECORDS=none or records=False"
+            )
+        return None
 
 
 def _outcome_of(error: BaseException) -> Outcome:

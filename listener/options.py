@@ -106,7 +106,8 @@ class HandlerOptions:
         if unknown := given.keys() - HandlerArguments.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         timeout, poll, workers = given.get("timeout"), given.get("poll"), given.get("workers")
-        first = seconds(given.get("retry_delay", 2), "retry_delay", most=MAX_VISIBILITY)
+        most = math.inf if format == "wakeq" else MAX_VISIBILITY  # Bare retries stay in the queue.
+        first = seconds(given.get("retry_delay", 2), "retry_delay", most=most)
         longest = given.get("max_retry_delay", max(3600, first))
         retry_for, attempts, doublings = given.get("retry_for"), _ATTEMPTS, 1
         if retry_for is not None:
@@ -120,7 +121,7 @@ class HandlerOptions:
             whole_number(given.get("max_attempts", attempts), "max_attempts"),
             None if retry_for is None else seconds(retry_for, "retry_for"),
             None if timeout is None else seconds(timeout, "timeout", least=0.001),
-            Backoff(first, seconds(longest, "max_retry_delay", least=first, most=MAX_VISIBILITY)),
+            Backoff(first, seconds(longest, "max_retry_delay", least=first, most=most)),
             doublings,
             None if poll is None else seconds(poll, "poll", least=0.01),
             None if workers is None else _rule(workers),

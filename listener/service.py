@@ -21,8 +21,10 @@ from listener.isolation import CrashIsolation
 from listener.options import HandlerOptions, ReadOptions
 from listener.outputs import OutputQueue
 from listener.rules.wake import State
+from listener.schedules import Cron
 from listener.signature import Handler
 from listener.state import Link, QueueState
+from listener.timers import Alarm
 from listener.uncovered import UncoveredPublishes
 from listener.until_empty import wait_until_empty
 from pubsub import wire
@@ -32,6 +34,8 @@ from pubsub.publisher import AsyncPublisher, Publisher
 from pubsub.queue import Queue
 from pubsub.sender import on_uncovered
 from pubsub.settings import Settings
+from pubsub.stores.base import MAX_VISIBILITY
+from triggers._runtime.clock import wall_clock
 from triggers._runtime.lifecycle import Lifecycle
 from triggers._runtime.log import get_logger
 from triggers._runtime.loop_thread import call_on
@@ -56,6 +60,7 @@ class QueuePlan:
     empty_hooks: list[Callable[[int], object]] = field(default_factory=list)
     work_hooks: list[Callable[[], object]] = field(default_factory=list)
     first_workers: int = 0
+    cron: Cron | None = None
 
     @property
     def has_consumer(self) -> bool:
@@ -83,7 +88,7 @@ class Service:
         self._plan, self._on_handler_error = plan, on_handler_error
         self._loop, self._task = asyncio.get_running_loop(), asyncio.current_task()
         self._earlier_cancellations = self._task.cancelling() if self._task else 0
-        self.lifecycle = Lifecycle()
+        self.lifecycle, self.wall_time = Lifecycle(), wall_clock()
         self._connection = connection = Connection(settings, Counter())
         self._router = TriggerRouter(connection.bus, plan.bus_observers, self.lifecycle.fail)
         self._isolation = CrashIsolation(self._is_running_items)
@@ -93,6 +98,7 @@ class Service:
         self.consumers: dict[str, Consumer] = {}
         self._tasks = Tasks(self.lifecycle.fail)
         self._features: dict[str, list[QueueFeature]] = {}
+        self._paused: set[str] = set()
         self._started = self._retiring = self.has_ended = False
         self.async_publisher = AsyncPublisher.borrowing(connection)
         self.publisher = Publisher.over(self.async_publisher)
@@ -152,6 +158,7 @@ class Service:
             self._connection.requests[name],
             watcher.triggers,
             **asdict(consumer.totals),
+            paused=name in self._paused,
         )
 
     def _queue_states(self) -> list[QueueState]:
@@ -224,7 +231,16 @@ class Service:
         user_code.context = user_code.context.copy()
         user_code.context.run(on_uncovered.set, uncovered.add)
         calling = user_code, self._on_handler_error
-        chain = CallChain(plan.queue, plan.handler, plan.options, middleware, output, *calling)
+        has_records = connection.records is not None
+        chain = CallChain(
+            plan.queue,
+            plan.handler,
+            plan.options,
+            middleware,
+            output,
+            *calling,
+            has_records=has_records,
+        )
         dead_letter_hooks = self._plan.dead_letter_hooks
         hooks = QueueHooks(name, plan.empty_hooks, plan.work_hooks, dead_letter_hooks, *calling)
         consumer = Consumer(
@@ -237,7 +253,7 @@ class Service:
             on_error,
             self._is_cancelled,
         )
-        features = self._features[name] = []
+        features = self._features[name] = self._features_for(plan, consumer)
         with self._plan.lock:
             self.consumers[name] = consumer
             chain.set_observers(plan.observers)
@@ -251,6 +267,35 @@ class Service:
             feature.start()
         consumer.watcher.start()
         self._router.route(connection.settings.storage.account, name, on_event)
+
+    def _features_for(self, plan: QueuePlan, consumer: Consumer) -> list[QueueFeature]:
+        connection, name = self._connection, plan.queue.name
+        if plan.cron:
+            connection.require_records(f"The schedule {name!r}")
+        if plan.options.retry.longest > MAX_VISIBILITY:
+            connection.require_records(f"A max_retry_delay of over 7 days, on queue {name!r},")
+        if not connection.records:
+            return []
+
+        def on_paused(paused: bool) -> None:
+            if paused != (name in self._paused):
+                log.info("Queue %r has been %s", name, "paused" if paused else "resumed")
+                self._paused ^= {name}
+            consumer.set_paused(paused)
+
+        consumer.set_paused(True)  # It may have been paused before this listener started.
+        alarm = Alarm(
+            connection,
+            plan.queue,
+            self.lifecycle.fail,
+            fire=True,
+            schedule=plan.cron.schedule if plan.cron else None,
+            lease=plan.options.lease,
+            poll=plan.options.poll,
+            on_due=consumer.watcher.expect_anywhere,
+            on_paused=on_paused,
+        )
+        return [alarm]
 
     def _is_running_items(self) -> bool:
         return any(consumer.is_running_items() for consumer in self.consumers.values())

@@ -124,7 +124,7 @@ class QueueWatcher:
         """While it is paused, it takes note of events and begins no request."""
         self.is_paused = paused
         if not paused:
-            self._wake.resume()
+            self._wake.read_all()
             self._start_workers(self._wanted_workers)
         self._new_reason.notify()
         self._room_changed.notify()
@@ -148,6 +148,8 @@ class QueueWatcher:
             self._wake.link_up(monotonic())
         elif isinstance(event, LinkDown):
             self._wake.link_down(monotonic())
+        elif event.is_about_records:
+            self.triggers += 1
         else:
             self.triggers += 1
             self._wake.trigger(event, monotonic())
@@ -167,6 +169,11 @@ class QueueWatcher:
             self._wake.expect(monotonic() + delay, monotonic() + delay, [shard])
         else:
             self._wake.released(shard)
+        self._apply_state()
+
+    def expect_anywhere(self) -> None:
+        """This listener has put messages that are visible now, on any shard."""
+        self._wake.read_all()
         self._apply_state()
 
     def room_changed(self) -> None:

@@ -63,6 +63,11 @@ class Request(NamedTuple):
     """The count must also find shards that others have created."""
 
 
+def end_of_link_up_cover(now: float) -> float:
+    """A trigger that was missed just before a link-up may cover stores until then."""
+    return now + MAX_COVER
+
+
 class Wake:
     """Starts out working, with the bus link down."""
 
@@ -109,7 +114,7 @@ class Wake:
 
     def link_up(self, now: float) -> None:
         self.link_is_up, self._search_at = True, math.inf
-        self._search_until = now + MAX_COVER
+        self._search_until = end_of_link_up_cover(now)
         self._extend_cover(now, MAX_COVER, reading=True)
         self._wake(range(self.shards))
 
@@ -124,7 +129,7 @@ class Wake:
         self._last_work = now
         self._wake(range(self.shards))
 
-    def resume(self) -> None:
+    def read_all(self) -> None:
         self._wake(range(self.shards))
 
     def expect(self, first: float, last: float, shards: Iterable[int]) -> None:

@@ -22,6 +22,9 @@ class _Selector(selectors.DefaultSelector):
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
+    can_be_suspended = False
+    """So an alarm need not look at the wall clock every second of a long wait."""
+
     def __init__(self, epoch: float = _EPOCH) -> None:
         self.now, self.epoch = 0.0, epoch
         self.busy_threads = 0
