@@ -1,11 +1,13 @@
 """The test kit: a user's app, with memory for storage and a clock that moves when told to."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
+from datetime import datetime
 from typing import Any, Self, TypeVar
 
 from listener.app import Listener
@@ -18,7 +20,8 @@ from pubsub.headers import Headers
 from pubsub.publisher import AsyncPublisher
 from pubsub.queue import Queue
 from pubsub.settings import Settings
-from pubsub.stores.base import MAX_VISIBILITY
+from pubsub.stores.base import MAX_VISIBILITY, Message
+from pubsub.timers import Timer
 from triggers._runtime.clock import Duration, seconds
 from triggers._runtime.loop_thread import run_on_demand, wait_until_done
 from triggers.memory import MemoryBus
@@ -37,10 +40,19 @@ class Harness:
 
     A handler's exception, other than `Retry`, `Defer` or `Reject`, is raised from the call during
     which it happened, unless `raise_errors` is false. With `deliver_twice`, every item arrives
-    again.
+    again. Virtual time, which `app.now()` gives, begins at `start` or else at the real time.
     """
 
-    def __init__(self, app: Listener, *, deliver_twice: bool = False, raise_errors: bool = True):
+    def __init__(
+        self,
+        app: Listener,
+        *,
+        deliver_twice: bool = False,
+        raise_errors: bool = True,
+        start: datetime | None = None,
+    ):
+        if start is not None and not (isinstance(start, datetime) and start.tzinfo):
+            raise ValueError(f"start must be a datetime with a time zone, not {start!r}")
         self._app, self._raise_errors = app, raise_errors
         self.errors: list[BaseException] = []
         """Every exception that a handler has raised."""
@@ -49,7 +61,7 @@ class Harness:
         self._settings = Settings(self._storage, MemoryBus())
         # On a thread of its own, so that async tests can use it too.
         self._thread = ThreadPoolExecutor(1, "wakeq-harness")
-        self._loop = VirtualLoop(time.time())
+        self._loop = VirtualLoop(start.timestamp() if start else time.time())
         run_on_demand[self._loop] = self._run_for_blocking_call
         context = copy_context()
         context.run(_in_app.set, True)
@@ -67,9 +79,15 @@ class Harness:
         return self._loop.time()
 
     def publish(
-        self, queue: Queue[T], item: T, *, delay: Duration = 0, headers: Headers | None = None
+        self,
+        queue: Queue[T],
+        item: T,
+        *,
+        delay: Duration = 0,
+        at: datetime | None = None,
+        headers: Headers | None = None,
     ) -> str:
-        return self._run(self._publisher.publish(queue, item, delay=delay, headers=headers))
+        return self._run(self._publisher.publish(queue, item, delay=delay, at=at, headers=headers))
 
     def publish_many(
         self,
@@ -77,18 +95,23 @@ class Harness:
         items: Iterable[T],
         *,
         delay: Duration = 0,
+        at: datetime | None = None,
         pack: bool = True,
         headers: Headers | None = None,
     ) -> int:
         return self._run(
             self._publisher.publish_many(
-                queue, list(items), delay=delay, pack=pack, headers=headers
+                queue, list(items), delay=delay, at=at, pack=pack, headers=headers
             )
         )
 
-    def drain(self, limit: Duration = 2 * MAX_VISIBILITY) -> None:
-        """Run until the app's queues are empty, passing through delays and retries."""
-        self._run(self._drain(seconds(limit, "limit")))
+    def drain(self, limit: Duration | None = None) -> None:
+        """Run until the app's queues are empty, passing through delays and retries.
+
+        It waits for neither a paused queue nor a schedule's next tick. By default the `limit` is
+        14 days more than the longest delay that is pending.
+        """
+        self._run(self._drain(None if limit is None else seconds(limit, "limit")))
 
     def advance(self, duration: Duration) -> None:
         """Run for this much virtual time."""
@@ -103,6 +126,12 @@ class Harness:
 
     def redrive(self, queue: Queue[Any]) -> int:
         return self._run(self._admin.redrive(queue))
+
+    def pause(self, queue: Queue[Any]) -> None:
+        self._run(self._set_paused(queue, True))
+
+    def resume(self, queue: Queue[Any]) -> None:
+        self._run(self._set_paused(queue, False))
 
     def close(self) -> None:
         """Stop the app, which runs its shut-down hooks."""
@@ -160,27 +189,57 @@ class Harness:
                 return
         self._serving.result()
 
-    async def _drain(self, limit: float) -> None:
-        began = self.now
+    async def _set_paused(self, queue: Queue[Any], paused: bool) -> None:
+        await self._connection.timers(queue).set_paused(paused)
         await self._wait(0)
-        while not self._has_new_error() and (busy := await self._busy_queues()):
-            if self.now - began > limit:
-                raise TimeoutError(f"After {limit:g} s there is still work in {', '.join(busy)}")
-            await self._wait(max(_STEP, min(60, (self.now - began) / 100)))
 
-    async def _busy_queues(self) -> list[str]:
-        return [
-            listener.queue.name
-            for listener in self._app.queues
-            if listener.query_state().held or (await self._admin.depth(listener.queue)).messages
-        ]
+    async def _drain(self, limit: float | None) -> None:
+        began = busy_since = self.now
+        if limit is None:
+            limit = await self._longest_delay() + 2 * MAX_VISIBILITY
+        await self._wait(0)
+        while not self._has_new_error() and (work := await self._work_in()):
+            if (left := began + limit - self.now) < 0:
+                raise TimeoutError(f"After {limit:g} s there is still work in {', '.join(work)}")
+            wait = min(left, *work.values())
+            if wait:
+                busy_since = self.now + wait
+            await self._wait(max(_STEP, wait or min(60, (self.now - busy_since) / 100)))
+
+    async def _work_in(self) -> dict[str, float]:
+        """For each queue that has work, the seconds until its next timer, or 0 for a message."""
+        waits = {}
+        for listener in self._app.queues:
+            queue = listener.queue
+            client = self._connection.queue_client(queue)
+            status = await self._connection.timers(queue).status()
+            if listener.query_state().held:
+                waits[queue.name] = 0.0
+            elif status.paused:
+                continue
+            elif any(await client.count_all(queue.shards, search=True)):
+                waits[queue.name] = 0.0
+            elif status.timer_in < math.inf:
+                waits[queue.name] = max(0, status.timer_in)
+        return waits
+
+    async def _timers(self, queue: Queue[Any]) -> list[Timer]:
+        return [one async for page in self._connection.timers(queue).pages(1000) for one in page]
+
+    async def _longest_delay(self) -> float:
+        now = self._loop.wall_time()
+        due = [one.due for each in self._app.queues for one in await self._timers(each.queue)]
+        return max([now, *due]) - now
 
     async def _outputs(self, queue: Queue[T]) -> list[T]:
         names = {queue.shard_name(shard) for shard in range(queue.shards)}
+        messages = [message for name, message in self._storage.log if name in names]
+        for timer in await self._timers(queue):
+            if data := await self._connection.timers(queue).message_of(timer):
+                messages.append(Message(timer.id, data.decode(), "", 0, timer.due))
         bodies: dict[str, bytes] = {}
-        for name, message in self._storage.log:
-            if name in names:
-                pack = read_leniently(message, queue)
-                await load_blob(self._connection.queue_client(queue), pack)
-                bodies.update(zip(pack.ids, pack.bodies, strict=True))
+        for message in messages:
+            pack = read_leniently(message, queue)
+            await load_blob(self._connection.queue_client(queue), pack)
+            bodies.update(zip(pack.ids, pack.bodies, strict=True))
         return list(map(queue.codec.decode, bodies.values()))

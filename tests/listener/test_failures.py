@@ -55,7 +55,7 @@ async def test_retry_chooses_its_delay_and_reject_is_final(world):
 
     await world.start(app)
     await world.publisher.publish(jobs, 1)
-    await world.asleep(app)
+    await asyncio.sleep(200)
     assert len(times) == 2
     assert 100 <= times[1] - times[0] <= 101
     assert [(letter.reason, letter.attempts) for letter in mourned] == [

@@ -113,6 +113,7 @@ async def test_a_permanent_fault_ends_serve_and_reaches_observers(world):
         def on_error(self, error):
             heard.append(error)
 
+    await world.records.create()
     app, heard = world.listener(create=False), []
     app[jobs].subscribe(Observer())
     with pytest.raises(QueueNotFound, match="wakeq provision") as raised:
@@ -148,6 +149,7 @@ def test_a_listener_with_nothing_to_do_says_so(tmp_path):
 @virtual
 async def test_a_permanent_fault_while_settling_leaves_the_item_in_its_queue(world):
     await world.publisher.publish_many(jobs, [0, 1])
+    await world.records.create()
     app = world.listener(create=False)
     app.on(jobs, max_attempts=1)(lambda item: 1 / item)
     with pytest.raises(QueueNotFound, match="jobs-poison"):

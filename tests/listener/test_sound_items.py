@@ -85,6 +85,7 @@ async def test_a_missing_output_queue_stops_the_listener_under_a_long_stream_too
     app = world.listener(create=False)
     app.on(jobs, output=results, max_attempts=1)(streams)
     await world.store.create("jobs-poison")
+    await world.records.create()
     await world.publisher.publish(jobs, 1)
     with pytest.raises(QueueNotFound, match="results"):
         await asyncio.wait_for(app.serve(), 60)
