@@ -367,7 +367,6 @@ class TimerWriter:
     async def put(
         self, shard: int, encoded: EncodedPack, due: Due, on_unconfirmed: Callable[[], None]
     ) -> tuple[str, float]:
-        await self._records.now()  # Without the role, this fails before any blob is written.
         data = (await self._client.text_of(encoded)).encode()
         now, id = await self._records.now(), new_id()
         time = now + due.delay if due.at is None else due.at

@@ -1,8 +1,11 @@
 """What the publisher's tests share: a bus that can be made to fail, and a look into storage."""
 
 import asyncio
+from collections import Counter
 
 from pubsub import wire
+from pubsub.connection import Connection
+from pubsub.settings import read_settings
 from pubsub.stores.base import Message
 from triggers import CloudQueueWorkDetectedTriggerEvent
 from triggers.events import decode_envelope, event_in
@@ -47,3 +50,19 @@ async def packs_in(store, name):
 async def items_in(store, queue):
     packs = await packs_in(store, queue.name)
     return [queue.codec.decode(body) for pack in packs for body in pack.bodies]
+
+
+def connect(world, **options):
+    connection = Connection(read_settings(**world.settings | options), Counter())
+    world.push_async_callback(connection.close)
+    return connection
+
+
+async def take_packs(world, queue):
+    await world.store.create(queue.name)
+    packs = []
+    while messages := await world.store.lease(queue.name, 32, 30):
+        for message in messages:
+            packs.append(wire.decode(message))
+            await world.store.delete(queue.name, message.id, message.receipt)
+    return packs

@@ -191,3 +191,16 @@ def test_an_atexit_function_can_publish_though_no_thread_can_start(env, queue_na
     done = run(program, queue_name)
     assert (done.returncode, done.stderr) == (0, "")
     assert waiting(Queue(queue_name)) == [1, 2, 3]
+
+
+def test_an_atexit_function_can_use_an_admin_that_was_made_after_it(env, queue_name):
+    program = """
+        import atexit
+        from pubsub import Admin
+
+        atexit.register(lambda: print(admin.depth(queue).messages))
+        admin = Admin()
+        admin.depth(queue)
+    """
+    done = run(program, queue_name)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "0\n", "")
