@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 from listener.app import Listener
 from listener.testing.recording import RecordingStorage
 from listener.testing.virtual_loop import VirtualLoop
-from pubsub.admin import AsyncAdmin
+from pubsub.admin import AsyncAdmin, Scheduled
 from pubsub.connection import Connection
 from pubsub.dead_letters import DeadLetter, load_blob, read_leniently
 from pubsub.headers import Headers
@@ -126,6 +126,9 @@ class Harness:
 
     def redrive(self, queue: Queue[Any]) -> int:
         return self._run(self._admin.redrive(queue))
+
+    def scheduled(self, queue: Queue[Any], limit: int = 32) -> Scheduled:
+        return self._run(self._admin.scheduled(queue, limit))
 
     def pause(self, queue: Queue[Any]) -> None:
         self._run(self._set_paused(queue, True))

@@ -8,7 +8,7 @@ import time
 import traceback
 from pathlib import Path
 
-from listener import Delivery, Listener
+from listener import Delivery, Listener, Retry
 from listener.rules import wake
 from pubsub import Publisher, Queue
 from tests.end_to_end.samples import Record, digest, records
@@ -68,6 +68,21 @@ def _bus(timing, by_token):
     if by_token:
         bus = ServiceBusAddress(bus.host, bus.topic, StubCredential())
     return dataclasses.replace(bus, timing=Timing(reconnect=Backoff(0.01, 0.05), **timing or {}))
+
+
+def listen_with_schedule(queue, cover):
+    """Each item is retried in an hour. The nightly tick is about 12 hours away."""
+    if cover is not None:
+        wake.MAX_COVER = cover
+    listener = Listener(max_idle=0.1)
+    listener.cron(f"{queue}-nightly", f"0 {(time.gmtime().tm_hour + 12) % 24} * * *")(print)
+
+    @listener.on(Queue(queue))
+    def fail(item):
+        raise Retry(after=3600)
+
+    attend(listener)
+    listener.run()
 
 
 def listen_for_records(queue):

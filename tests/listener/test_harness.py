@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -162,3 +162,36 @@ def test_outputs_are_read_in_their_queues_format(format, item):
     with Harness(doubling()) as harness:
         harness.publish(bare, item)
         assert harness.outputs(bare) == [item]
+
+
+@pytest.mark.parametrize(("format", "item"), [("text", "47e9\n1"), ("bytes", b"\xff\n1")])
+@pytest.mark.parametrize("delay", [0, 3600])
+def test_outputs_reads_text_and_bytes_also_while_they_wait(format, item, delay):
+    queue = Queue("plain", type(item), format=format)
+    with Harness(doubling(), deliver_twice=True) as harness:
+        harness.publish(queue, item, delay=delay)
+        assert harness.outputs(queue) == [item]
+
+
+def test_drain_passes_a_long_timer_but_waits_for_no_tick_or_paused_queue():
+    app, times, start = Listener(), [], datetime(2030, 1, 1, tzinfo=UTC)
+    app.on(jobs)(lambda item: times.append(app.now()))
+    app.cron("yearly", "0 0 1 1 *")(times.append)
+    with Harness(app, start=start) as harness:
+        harness.publish(jobs, 1, at=start + timedelta(days=15))
+        harness.pause(jobs)
+        harness.drain()
+        assert harness.now < 1
+        assert len(harness.scheduled(jobs).items) == 1
+        harness.resume(jobs)
+        harness.drain()
+    assert [round((time - start).total_seconds()) for time in times] == [15 * 86_400]
+
+
+def test_drain_passes_through_all_the_default_retries():
+    app = Listener()
+    app.on(jobs)(lambda item: 1 / item)
+    with Harness(app, raise_errors=False) as harness:
+        harness.publish(jobs, 0)
+        harness.drain()
+        assert [letter.attempts for letter in harness.dead_letters(jobs)] == [25]
