@@ -197,7 +197,8 @@ class QueueWatcher:
             self._start_workers(1)
         if self.state is not self._logged_state:
             self._logged_state = self.state
-            log.info("Queue %r is %s", self._name, self.state)
+            if not self.is_paused:  # Whoever paused it says so.
+                log.info("Queue %r is %s", self._name, self.state)
             self._reader.on_change()
 
     def _interrupt_backoff(self) -> None:

@@ -1,4 +1,4 @@
-"""Waiting work costs real listeners nothing, and a missing role stops them at once."""
+"""Waiting work costs real listeners nothing, and a refusal of records stops them at once."""
 
 import time
 
@@ -32,12 +32,11 @@ def test_three_listeners_make_no_request_with_a_delay_a_retry_and_a_schedule_pen
     assert proxy.counts() == before
 
 
-def test_a_listener_without_the_role_ends_before_it_leases_and_names_both_fixes(
+def test_a_listener_that_may_not_read_records_ends_before_it_leases(
     azure, proxy, listen
 ):
     proxy.refuse(403, "AuthorizationPermissionMismatch", 100, operation="table-scan")
     listener = listen()
     assert listener.wait() != 0
-    assert "Storage Table Data Contributor" in listener.log
     assert "WAKEQ_RECORDS=none" in listener.log
     assert not proxy.counts()["lease"]

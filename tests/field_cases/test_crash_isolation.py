@@ -119,6 +119,9 @@ class Process:
         self._store, blobs = self._memory.connect(create=create)
         return self, blobs
 
+    def connect_records(self, *, create=True):
+        return self._memory.connect_records(create=create)
+
     def __getattr__(self, operation):
         if operation != "close" and self.killed.is_set():
             raise Unavailable("the process is dead")

@@ -59,9 +59,10 @@ async def test_a_long_run_carries_on_with_a_lasting_copy(world, format, seconds)
 
 @formats
 @pytest.mark.parametrize("error", [Retry(after=2000), Defer(2000)], ids=["retry", "deferral"])
+@pytest.mark.parametrize("records", [True, False])
 @virtual
-async def test_what_is_put_back_is_a_lasting_copy(world, format, error):
-    app, jobs, runs = world.listener(), Queue("jobs", int, format=format), []
+async def test_what_is_put_back_is_a_lasting_copy(world, format, error, records):
+    app, jobs, runs = world.listener(records=records), Queue("jobs", int, format=format), []
 
     @app.on(jobs)
     async def handle(item):
@@ -74,7 +75,7 @@ async def test_what_is_put_back_is_a_lasting_copy(world, format, error):
     await asyncio.sleep(2100)
     assert runs == [7, 7]
     [(_, _, text, delay)] = world.made("put")
-    assert (text == "7", delay) == (format == "json", 2000)
+    assert (text == "7", delay) == (format == "json", 0 if records else 2000)
 
 
 @virtual

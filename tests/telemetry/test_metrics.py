@@ -46,7 +46,8 @@ def queue(queue_name):
 
 
 def requests_for(world, queue):
-    return len([request for request in world.requests if request[1].startswith(queue.name)])
+    names = [request[1].removeprefix("timers:") for request in world.requests]
+    return len([name for name in names if name.startswith(queue.name)])
 
 
 async def publish_unlisted(world, queue, items, **options):
@@ -123,8 +124,8 @@ async def test_gauges_follow_the_state_the_workers_and_the_depth(world, measured
     await until(lambda: app[queue].query_state().handled)
     assert gauges()[:2] == ("working", app[queue].query_state().active_workers)
     assert gauges()[1] > 0
-    await publish_unlisted(world, queue, [1, 2], delay=600, pack=False)
-    await asyncio.sleep(60)
+    await publish_unlisted(world, queue, [1, 2], delay=60, pack=False)
+    await asyncio.sleep(50)
     assert gauges() == ("watching", 0, 2, 1)
     assert measured(queue)["wakeq.depth.items"] == 2
 
