@@ -26,6 +26,8 @@ var roles = {
   queueReader: '19e7f393-937e-4f77-808e-94535e297925' // Storage Queue Data Reader
   queueContributor: '974c5e8b-45b9-4653-ba55-5f855dd0fb88' // Storage Queue Data Contributor
   blobContributor: 'ba92f5b4-2d11-453d-a403-e96b0029c9fe' // Storage Blob Data Contributor
+  tableReader: '76199698-9eea-4c19-bc75-cec21354c6b6' // Storage Table Data Reader
+  tableContributor: '0a9a7e1f-b9d0-4cc4-a60d-0319b160aaa3' // Storage Table Data Contributor
   busSender: '69a216fc-b8fb-44d8-bc22-1f3c2cd27a39' // Azure Service Bus Data Sender
   busReceiver: '4f6d3b9b-027b-4f4c-9142-0e5a2a2247e0' // Azure Service Bus Data Receiver
 }
@@ -36,6 +38,7 @@ var listener = 1
 var agent = 2
 
 var queueRoles = [roles.queueSender, roles.queueContributor, roles.queueReader] // By identity.
+var tableRoles = [roles.tableContributor, roles.tableContributor, roles.tableReader]
 var subscriptionNames = concat(listenerSubscriptions, empty(agentSubscription) ? [] : [agentSubscription])
 
 resource identities 'Microsoft.ManagedIdentity/userAssignedIdentities@2023-01-31' = [
@@ -68,6 +71,14 @@ resource storage 'Microsoft.Storage/storageAccounts@2023-01-01' = {
 
     resource largeItems 'containers' = {
       name: 'wakeq-blobs'
+    }
+  }
+
+  resource tableService 'tableServices' = {
+    name: 'default'
+
+    resource records 'tables' = {
+      name: 'wakeq'
     }
   }
 }
@@ -111,6 +122,18 @@ resource onLargeItems 'Microsoft.Authorization/roleAssignments@2022-04-01' = [
       principalId: identities[who].properties.principalId
       principalType: 'ServicePrincipal'
       roleDefinitionId: subscriptionResourceId('Microsoft.Authorization/roleDefinitions', roles.blobContributor)
+    }
+  }
+]
+
+resource onRecords 'Microsoft.Authorization/roleAssignments@2022-04-01' = [
+  for (role, who) in tableRoles: {
+    name: guid(storage.id, identities[who].id, role)
+    scope: storage::tableService::records
+    properties: {
+      principalId: identities[who].properties.principalId
+      principalType: 'ServicePrincipal'
+      roleDefinitionId: subscriptionResourceId('Microsoft.Authorization/roleDefinitions', role)
     }
   }
 ]

@@ -7,6 +7,7 @@ await supervisor.close()    # SIGTERM to each, and wait
 
 import asyncio
 import contextlib
+import logging
 import subprocess
 import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
@@ -22,7 +23,7 @@ from triggers._runtime.tasks import Signal, Tasks
 log = get_logger("wakeq.scaling")
 
 _HEALTHY_AFTER = 30.0
-_RESTARTS = Backoff(0.5, 30)
+RESTARTS = Backoff(0.5, 30)
 
 # A child in our process group would get both Ctrl-C and our own signal, and a second signal makes
 # a listener exit at once. On Windows, Ctrl-Break can be sent only to a whole group.
@@ -39,6 +40,8 @@ class Supervisor:
 
     With `retire_signal`, a copy that `scale` stops gets that signal instead. Until `close`, it may
     then take as long as it needs.
+
+    With `restarts=None`, each copy runs once, and `failures` counts those that did not exit with 0.
     """
 
     def __init__(
@@ -47,7 +50,7 @@ class Supervisor:
         *,
         grace: float = 40,
         retire_signal: int | None = None,
-        restarts: Backoff = _RESTARTS,
+        restarts: Backoff | None = RESTARTS,
     ) -> None:
         if isinstance(command, str) or not command:
             raise ValueError(f"command must be a list of words, not {command!r}")
@@ -58,6 +61,7 @@ class Supervisor:
         self._tasks = Tasks()
         self._reaper: Process | None = None
         self._reaper_lock = asyncio.Lock()
+        self.failures = 0
         self.pids: list[int] = []
         """The copies that are alive, those that are stopping included."""
 
@@ -73,6 +77,10 @@ class Supervisor:
         while self.wanted > copies:
             self._stop_requests.pop().set_result(None)
 
+    async def join(self) -> None:
+        """Wait until no copy is running or to be restarted."""
+        await self._tasks.join()
+
     async def close(self) -> None:
         """Stop every copy, and wait until they have gone. `scale` may be called again."""
         self._closing = True
@@ -85,21 +93,25 @@ class Supervisor:
         failures = 0
         while not stop_requested.done():
             began = monotonic()
-            ending = await self._run_once(stop_requested)
+            status, ending = await self._run_once(stop_requested)
+            if not self._restarts:
+                self.failures += status != 0
+                log.log(logging.INFO if status == 0 else logging.WARNING, "%s", ending)
+                return
             if not stop_requested.done():
                 failures = 1 if monotonic() - began >= _HEALTHY_AFTER else failures + 1
                 delay = self._restarts.delay(failures)
                 log.warning("%s; starting another in %.1f s", ending, delay)
                 await asyncio.wait([stop_requested], timeout=delay)
 
-    async def _run_once(self, stop_requested: asyncio.Future[None]) -> str:
-        """Run one copy, and return a sentence about how it ended."""
+    async def _run_once(self, stop_requested: asyncio.Future[None]) -> tuple[int | None, str]:
+        """Run one copy. Returns its exit status, and a sentence about how it ended."""
         try:
             process = await asyncio.create_subprocess_exec(
                 *self._command, stdin=DEVNULL, **_OWN_GROUP
             )
         except OSError as error:
-            return f"A worker process could not start: {error}"
+            return None, f"A worker process could not start: {error}"
         self.pids.append(process.pid)
         log.info("Worker process %d started", process.pid)
         ended = asyncio.ensure_future(process.wait())
@@ -112,7 +124,8 @@ class Supervisor:
             await self._stop(process, ended)
             self.pids.remove(process.pid)
             await self._update_reaper()
-        return f"Worker process {process.pid} ended with status {process.returncode}"
+        status = process.returncode
+        return status, f"Worker process {process.pid} ended with status {status}"
 
     async def _retire(self, process: Process, ended: asyncio.Future[int]) -> None:
         if not self._retire_signal or self._closing:
