@@ -15,7 +15,7 @@ def outcomes(report):
 
 def test_doctor_makes_a_round_trip_and_cleans_up(env):
     report = wakeq_json("doctor")
-    assert report["ok"] and outcomes(report)["round trip"] == "ok"
+    assert report["ok"] and outcomes(report)["round trip"] == outcomes(report)["records"] == "ok"
     scratch = report["checks"][-1]["detail"].split()[-1]
     with Admin() as admin:
         assert admin.shards(Queue(scratch)) == 0
@@ -33,10 +33,29 @@ def test_doctor_names_the_fix_for_a_refusal_and_goes_on_to_the_bus(proxy, tmp_pa
     assert "Check AccountName and AccountKey" in str(report)
 
 
+def test_doctor_names_both_fixes_for_a_table_that_refuses_and_the_second_one_works(proxy):
+    proxy.refuse(403, "AuthorizationPermissionMismatch", times=100, operation="table-commit")
+    arguments = "doctor", "--storage", proxy.connection_string, "--bus", "none"
+    [failed] = [c for c in wakeq_json(*arguments, code=1)["checks"] if c["outcome"] == "failed"]
+    assert failed["check"] == "records"
+    assert "AccountKey" in failed["detail"] and "WAKEQ_RECORDS=none" in failed["detail"]
+    assert wakeq_json(*arguments, "--records", "none")["ok"]
+
+
+def test_provision_makes_the_table_unless_records_are_off(proxy, write_worker):
+    write_worker()
+    arguments = "provision", "worker:app", "--storage", proxy.connection_string, "--bus", "none"
+    without = wakeq_json(*arguments, "--records", "none")
+    assert not without["entities"]["tables"] and "Table" not in str(without["roles"])
+    assert not proxy.counts().get("table-create")
+    assert wakeq_json(*arguments)["entities"]["tables"] == ["wakeq"]
+    assert proxy.counts()["table-create"] == 1
+
+
 def test_doctor_names_storage_that_does_not_answer():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        storage = connection_string(*[closed.getsockname()[1]] * 2)
+        storage = connection_string(*[closed.getsockname()[1]] * 3)
         printed = wakeq("doctor", "--storage", storage, "--bus", "none", code=1).stdout
     assert "Check the address in WAKEQ_STORAGE" in printed and "AccountKey" not in printed
 
@@ -69,11 +88,13 @@ def test_the_roles_cover_all_that_a_listener_calls(embedded, standin, write_work
         "Storage Queue Data Contributor": [queue_name, f"{queue_name}-poison"],
         "Storage Queue Data Message Sender": ["done"],
         "Storage Blob Data Contributor": ["container wakeq-blobs"],
+        "Storage Table Data Contributor": ["table wakeq"],
         "Azure Service Bus Data Receiver": ["subscription one"],
         "Azure Service Bus Data Sender": ["topic wakeq-triggers"],
     }
     assert {each["role"]: each["on"] for each in roles if each["who"] == "agent"} == {
         "Storage Queue Data Reader": [queue_name],
+        "Storage Table Data Reader": ["table wakeq"],
         "Azure Service Bus Data Receiver": ["its own subscription"],
     }
     assert not os.path.exists(os.environ["WAKEQ_STORAGE"])

@@ -13,6 +13,7 @@ from rich.text import Text
 from pubsub import AsyncPublisher, wire
 from pubsub.connection import Connection
 from pubsub.settings import Options, read_settings
+from pubsub.stores.base import WITHOUT_RECORDS, Write
 from pubsub.stores.embedded import FolderStorage
 from triggers import CloudQueueWorkDetectedTriggerEvent, LinkDown, LinkUp, Unavailable, WakeqError
 from triggers._runtime.clock import monotonic
@@ -30,6 +31,10 @@ _LINK_ATTEMPTS = 4
 _MOST_NAMED = 10
 _BODY = b'{"from":"wakeq doctor"}'
 _STORAGE_FIX = "Check the address in WAKEQ_STORAGE, and that this machine can reach it."
+_TABLE_FIX = (
+    "Check that this machine can reach the account's table endpoint, which has a private endpoint "
+    f"of its own. {WITHOUT_RECORDS}"
+)
 _BUS_FIX = (
     "Check the address in WAKEQ_BUS, and that this machine can reach it; "
     "where port 5671 is closed, pass websockets=True."
@@ -86,6 +91,9 @@ class Doctor:
         try:
             storage_works = await self._check("queues", self._queues, _STORAGE_FIX)
             await self._check("blobs", self._blobs, _STORAGE_FIX, "" if storage_works else "queues")
+            await self._check(
+                "records", self._records, _TABLE_FIX, "" if storage_works else "queues"
+            )
             bus_works = True
             if channel := self._connection.channel:
                 subscribed = await self._check("subscribe", self._subscribe, _BUS_FIX)
@@ -156,6 +164,17 @@ class Doctor:
         finally:
             await blobs.delete(name)
         return "can put, get and delete large items"
+
+    async def _records(self) -> str:
+        if not (records := self._connection.records):
+            return "turned off: waits stay in the queue, and there are no schedules or pauses"
+        partition = f"doctor:{self._queue.name}"
+        await records.commit(partition, [Write("check", _BODY)])
+        try:
+            await records.scan(partition, limit=1)
+        finally:
+            await records.commit(partition, [Write("check", None)])
+        return "can write, read and delete the rows of timers, schedules and pauses"
 
     async def _subscribe(self) -> str:
         account = self._connection.settings.storage.account

@@ -12,6 +12,7 @@ from pubsub.connection import Connection
 from pubsub.queue import Queue
 from pubsub.queue_client import POISON
 from pubsub.stores.azure.blobs import CONTAINER
+from pubsub.stores.azure.records import TABLE
 from triggers.events import queue_subject
 from triggers.servicebus import ServiceBusAddress
 from wakeq.cli import output
@@ -20,6 +21,7 @@ from wakeq.cli.shared import FIRST_ANSWER, AppSpec, AsJson, CommandError, load_a
 _SEND, _CONTRIBUTE = "Storage Queue Data Message Sender", "Storage Queue Data Contributor"
 _BLOBS, _BUS_SEND = "Storage Blob Data Contributor", "Azure Service Bus Data Sender"
 _READ = "Storage Queue Data Reader"
+_TABLE_READ, _TABLE_WRITE = "Storage Table Data Reader", "Storage Table Data Contributor"
 _BUS_RECEIVE, _BUS_OWN = "Azure Service Bus Data Receiver", "Azure Service Bus Data Owner"
 
 
@@ -65,7 +67,7 @@ class Role:
 
 
 class Resources:
-    """The queues, container, topic and subscriptions of a listener, and the roles on them."""
+    """A listener's queues, container, table, topic and subscriptions, and the roles on them."""
 
     def __init__(self, app: Listener, subscriptions: list[str]) -> None:
         description = app.describe()
@@ -99,6 +101,8 @@ class Resources:
             for queue in self._inputs:
                 await connection.queue_client(queue).create(POISON)
             await connection.blobs.create()
+            if connection.records:
+                await connection.records.create()
         finally:
             await connection.close()
         for address in self._addresses:
@@ -108,6 +112,7 @@ class Resources:
         return {
             "queues": list(dict.fromkeys(self._read_queues() + _shards(self._outputs))),
             "containers": [CONTAINER],
+            "tables": [TABLE] if self._settings.records else [],
             "topics": [self._bus.topic] if self._bus else [],
             "subscriptions": self._subscriptions,
         }
@@ -116,15 +121,18 @@ class Resources:
         """For a publisher with create=False, and for this listener, as declared, and its agent."""
         topic = [f"topic {self._bus.topic}"] if self._bus else []
         container, read = [f"container {CONTAINER}"], self._read_queues()
+        table = [f"table {TABLE}"] if self._settings.records else []
         shards = _shards(self._inputs)
         outputs = [name for name in _shards(self._outputs) if name not in read]
         roles = [
             Role("publisher", _SEND, shards, "putting items"),
             Role("publisher", _BLOBS, container, "large items"),
+            Role("publisher", _TABLE_WRITE, table, "delays of over 60 s"),
             Role("publisher", _BUS_SEND, topic, "sending triggers"),
             Role("listener", _CONTRIBUTE, read, "leases, counts, retries, dead letters"),
             Role("listener", _SEND, outputs, "putting outputs"),
             Role("listener", _BLOBS, container, "large items"),
+            Role("listener", _TABLE_WRITE, table, "timers, schedules, pauses"),
         ]
         if self._settings.create:
             roles += [
@@ -145,6 +153,7 @@ class Resources:
                     "receiving triggers",
                 ),
             ]
+        roles.append(Role("agent", _TABLE_READ, table, "timers, schedules, pauses"))
         return [role for role in roles if role.on]
 
     def _read_queues(self) -> list[str]:

@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -41,6 +42,7 @@ Shards = Annotated[
 _CHUNK = 256 * 1024
 _PAUSE = 0.1
 _STDIN = Path("-")
+_TIME_EXAMPLE = "2030-01-31T09:00+01:00"
 
 
 Split = Callable[[Read, Callable[[list[Any]], None], Path], None]
@@ -53,8 +55,12 @@ def publish(
         list[Path] | None, typer.Argument(metavar="FILE", help="The items; - for standard input.")
     ] = None,
     delay: Annotated[
-        int, typer.Option(min=0, max=604_800, metavar="SECONDS", help="Hide the items this long.")
+        int, typer.Option(min=0, metavar="SECONDS", help="Run the items no sooner than this.")
     ] = 0,
+    at: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help=f"Or no sooner than this, as in {_TIME_EXAMPLE}."),
+    ] = None,
     header: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="A header for every item; repeat for more."),
@@ -80,6 +86,9 @@ def publish(
     JSON may be JSON Lines or one array, of any size. Items are stored exactly as they are written.
     A bad one stops the load, and the error says where it is and how many were stored before it.
     """
+    if at is not None and delay:
+        raise typer.BadParameter("give --at or --delay, not both")
+    due = None if at is None else _parse_time(at)
     headers = _parse_headers(header or [], format)
     split, paths = _splitter(format, lines, whole), paths or [_STDIN]
     size = sum(map(_size_of, paths))
@@ -106,10 +115,12 @@ def publish(
         try:
             for burst in reader.bursts():
                 stored += publisher.publish_many(
-                    queue, burst, delay=delay, pack=pack, headers=headers
+                    queue, burst, delay=delay, at=due, pack=pack, headers=headers
                 )
         except PublishError as raised:
             stored, error = stored + raised.stored, raised
+        except (ValueError, OverflowError) as raised:  # The wait is too long.
+            raise typer.BadParameter(str(raised)) from None
     problem = _problem(reader, error, queue.name, stored, skip)
     if as_json or not problem:
         which = "queue" if existing else "the new queue"
@@ -138,6 +149,21 @@ def _splitter(format: Format, lines: bool | None, whole: bool) -> Split:
             text_lines(read, emit)
 
     return split
+
+
+def _parse_time(text: str) -> datetime:
+    try:
+        time = datetime.fromisoformat(text)
+    except ValueError:
+        raise typer.BadParameter(
+            f"--at takes an ISO 8601 time such as {_TIME_EXAMPLE}, not {text[:50]!r}"
+        ) from None
+    if time.utcoffset() is None:
+        raise typer.BadParameter(
+            f"--at {text[:50]!r} has no offset from UTC: give the time of day and end it with Z "
+            f"or an offset, as in {_TIME_EXAMPLE}"
+        )
+    return time
 
 
 def _parse_headers(pairs: list[str], format: Format) -> Headers:

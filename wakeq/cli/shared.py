@@ -28,6 +28,7 @@ _SETTINGS = {
     "storage": "A connection string, an account URL or a folder.",
     "bus": "A connection string, a namespace host, a folder or none.",
     "topic": "The topic that carries triggers.",
+    "records": "none, to do without timers, schedules and pauses.",
 }
 _flags_given: list[str] = []
 _NO_LOGGING = logging.NullHandler()
@@ -79,7 +80,7 @@ def with_env_file(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Add --env-file, and --storage, --bus and --topic, which set their variables after it."""
+    """Add --env-file, and an option for each setting, which sets its variable after that."""
 
     @functools.wraps(command)
     def configured(**arguments: Any) -> None:
