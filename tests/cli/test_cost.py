@@ -36,3 +36,10 @@ def test_only_the_listeners_of_its_queue_are_billed_for_a_trigger():
     triggers = wakeq_json("cost", *load, *prices)["estimates"][-1]
     link_checks = 50 * 86_400 / Timing().quiet
     assert triggers["bus_cost"] == round(30 * (10_000 * (1 + 50) + link_checks) / 1e6, 2)
+
+
+def test_only_triggers_pay_for_timers_and_never_while_idle():
+    arguments = "--listeners", 2, "--timers", 1000, "--table-price", 1
+    polling, _, triggers = wakeq_json("cost", *arguments)["estimates"]
+    assert (polling["table_cost"], triggers["table_cost"]) == (0, 30 * 1000 * (2 + 3 * 2) / 10_000)
+    assert triggers["idle_requests_per_day"] == 0

@@ -17,7 +17,7 @@ def trigger(**fields):
     return CloudQueueWorkDetectedTriggerEvent(storage_account="a", queue_name="jobs", **fields)
 
 
-def follow(events, messages=lambda at: 0):
+def follow(events, messages=lambda at: 0, **facts):
     """Two virtual minutes. Gives the times at which counts began, and whether they came to rest."""
     counts = []
 
@@ -28,7 +28,7 @@ def follow(events, messages=lambda at: 0):
             async def depth(self, queue):
                 counts.append(at := round(monotonic() - began, 1))
                 await asyncio.sleep(0.2)
-                return Depth(messages(at), 0, 0, 1)
+                return Depth(messages(at), 0, 0, 1, **facts)
 
         monitor = DepthMonitor(SlowAdmin(), Queue("jobs"), lambda: None)
         running = asyncio.create_task(monitor.run())
@@ -70,6 +70,14 @@ def test_triggers_during_a_count_cause_one_more():
 
 def test_delayed_work_is_counted_at_once():
     assert 20 in follow({20: trigger(due_in=600)})[0]
+
+
+@pytest.mark.parametrize("facts", [{"timers": 5}, {"paused": True}])
+def test_timers_and_a_paused_backlog_are_counted_only_after_a_trigger(facts):
+    events = {40: trigger(state_changed=True), 80: trigger(timer_in=0, cover=5)}
+    counts, at_rest = follow(events, lambda at: 5, **facts)
+    assert at_rest and {40, 80} <= set(counts) and counts[-1] >= 85
+    assert not [at for at in counts if 12 < at < 40 or 42 < at < 80 or at > 87]
 
 
 def unavailable(at):

@@ -1,7 +1,8 @@
 """`wakeq cost`: what polling and triggers cost in a month.
 
 Work is taken to be even over the busy hours. Each message costs a put, a read and a delete,
-however it is found, so the methods differ only in their empty reads and their use of the bus.
+however it is found, so the methods differ only in their empty reads and their use of the bus and
+the table. A poller needs no timers: its delayed messages wait in the queue.
 """
 
 import math
@@ -23,6 +24,8 @@ _STREAM_GAP = 0.5
 _READ_GAP_IN_COVER = 0.15
 _REQUESTS_AFTER_WORK = 12
 _REQUESTS_FOR_NOTHING = 2
+_WRITES_PER_TIMER = 2  # To store it, and to delete it.
+_TABLE_REQUESTS_PER_ALARM = 3  # Each listener reads, tries to claim, and reads again.
 
 
 def _number(meaning: str, least: float = 0, most: float = 10**12) -> Any:
@@ -41,10 +44,12 @@ def cost(
     idle_hours: Annotated[float, _number("Hours a day with no work.", 0, 24)] = 22,
     items: Annotated[int, _number("Items a day.")] = 1000,
     items_per_message: Annotated[int, _number("Above 1 for packs.", 1, 1000)] = 1,
+    timers: Annotated[int, _number("Messages a day with a delay or retry of over 60 s.")] = 0,
     interval: Annotated[float, _number("Seconds between polls.", 0.001)] = 1,
     max_interval: Annotated[float, _number("The same, once backed off.", 0.001)] = 60,
     trigger_delay: Annotated[float, _number("Assumed seconds for a trigger to arrive.")] = 0.05,
     storage_price: Annotated[float, _number("Dollars for 10,000 storage requests.")] = 0.004,
+    table_price: Annotated[float, _number("Dollars for 10,000 table requests.")] = 0.00036,
     bus_base: Annotated[float, _number("Dollars a month for Service Bus; 0 if paid.")] = 9.81,
     bus_included: Annotated[float, _number("Millions of operations in that.")] = 13,
     bus_price: Annotated[float, _number("Dollars for each million beyond.")] = 0.80,
@@ -54,7 +59,7 @@ def cost(
 
     A month is 30 days. The default prices are from July 2024, in US dollars: pass your own.
     """
-    if items and idle_hours == 24:
+    if (items or timers) and idle_hours == 24:
         raise typer.BadParameter("--idle-hours 24 leaves no time for items: pass --items 0")
     if queues > listeners:
         raise typer.BadParameter("--listeners counts pairs, so it is at least --queues")
@@ -63,9 +68,15 @@ def cost(
         raise typer.BadParameter(f"that many listeners need at least --processes {fewest}")
     backed_off = max(interval, max_interval)
     load = Workload(
-        listeners, queues, processes or fewest, threads, idle_hours, items / items_per_message
+        listeners,
+        queues,
+        processes or fewest,
+        threads,
+        idle_hours,
+        items / items_per_message,
+        timers,
     )
-    prices = Prices(storage_price, bus_base, bus_included, bus_price)
+    prices = Prices(storage_price, table_price, bus_base, bus_included, bus_price)
     estimates = estimate_all(load, prices, interval, backed_off, trigger_delay)
     if as_json:
         credits = {"per_trigger": load.credits_per_trigger, "per_second": credit_rate(load)}
@@ -76,6 +87,7 @@ def cost(
         ["Idle requests a day", *(each.idle_requests_per_day for each in estimates)],
         ["Storage while idle", *(f"${each.idle_cost:,.2f}" for each in estimates)],
         ["Storage while busy", *(f"${each.busy_cost:,.2f}" for each in estimates)],
+        ["Table, for timers", *(f"${each.table_cost:,.2f}" for each in estimates)],
         ["Service Bus", *(f"${each.bus_cost:,.2f}" for each in estimates)],
         ["Total a month", *(f"${each.total:,.2f}" for each in estimates)],
         ["Mean wake-up", *(f"{each.mean_delay:.3g} s" for each in estimates)],
@@ -97,6 +109,7 @@ class Workload:
     threads: int
     idle_hours: float
     messages: float
+    timers: int
 
     @property
     def idle(self) -> float:
@@ -120,6 +133,7 @@ class Workload:
 @dataclass(frozen=True)
 class Prices:
     per_10_000_requests: float
+    per_10_000_table_requests: float
     bus_base: float
     bus_millions_included: float
     bus_per_million: float
@@ -133,6 +147,7 @@ class Estimate:
     idle_requests_per_day: int
     idle_cost: float
     busy_cost: float
+    table_cost: float
     bus_cost: float
     total: float
     mean_delay: float
@@ -145,10 +160,12 @@ def estimate_all(
     """Polling, backoff polling and triggers, in that order."""
     pollers = load.listeners * load.threads
 
-    def estimate(name: str, idle: float, empty: float, bus: float, *delays: float) -> Estimate:
+    def estimate(
+        name: str, idle: float, empty: float, table: float, bus: float, *delays: float
+    ) -> Estimate:
         rate = _DAYS * prices.per_10_000_requests / 10_000
         busy = empty + load.messages * _REQUESTS_PER_MESSAGE
-        costs = round(idle * rate, 2), round(busy * rate, 2), round(bus, 2)
+        costs = round(idle * rate, 2), round(busy * rate, 2), round(table, 2), round(bus, 2)
         return Estimate(name, round(idle), *costs, round(sum(costs), 2), *delays)
 
     def polling(name: str, longest: float) -> Estimate:
@@ -157,16 +174,18 @@ def estimate_all(
         empty = min(pollers * load.busy / interval, pollers * load.busy / longest + backoff_reads)
         # Pollers are out of step, and the first of them to look finds the item.
         mean = longest / (pollers / load.queues + 1)
-        return estimate(name, pollers * load.idle / longest, empty, 0, mean, longest)
+        return estimate(name, pollers * load.idle / longest, empty, 0, 0, mean, longest)
 
     triggers, empty = _triggers_and_empty_reads(load)
     # Sends and receives are billed. A rule takes a credit, but is not a billed operation.
     millions = _DAYS * (triggers * (1 + load.receivers) + _link_checks(load) * _DAY) / 1e6
     bus = prices.bus_base + prices.bus_per_million * max(0, millions - prices.bus_millions_included)
+    table_requests = load.timers * (_WRITES_PER_TIMER + _TABLE_REQUESTS_PER_ALARM * load.receivers)
+    table = _DAYS * table_requests * prices.per_10_000_table_requests / 10_000
     return [
         polling("polling", interval),
         polling("backoff polling", max_interval),
-        estimate("triggers", 0, empty, bus, trigger_delay, trigger_delay),
+        estimate("triggers", 0, empty, table, bus, trigger_delay, trigger_delay),
     ]
 
 
@@ -184,10 +203,13 @@ def _link_checks(load: Workload) -> float:
 
 def _triggers_and_empty_reads(load: Workload) -> tuple[float, float]:
     """In a day. A lone message has its own trigger; a stream has one for each cover."""
+    in_streams = load.queues * load.busy / MAX_COVER
+    # Storing a timer sends a trigger of its own, which causes no read of the queue.
+    for_timers = in_streams if load.timers * _STREAM_GAP > load.busy * load.queues else load.timers
     if load.messages * _STREAM_GAP > load.busy * load.queues:
-        return load.queues * load.busy / MAX_COVER, load.listeners * load.busy / _READ_GAP_IN_COVER
+        return for_timers + in_streams, load.listeners * load.busy / _READ_GAP_IN_COVER
     for_each = _REQUESTS_AFTER_WORK + _REQUESTS_FOR_NOTHING * (load.receivers - 1)
-    return load.messages, load.messages * for_each
+    return for_timers + load.messages, load.messages * for_each
 
 
 def compare(estimates: list[Estimate]) -> str:

@@ -1,4 +1,4 @@
-"""`wakeq peek`, `purge` and `clear-orphans`."""
+"""`wakeq peek`, `scheduled`, `pause`, `resume`, `purge` and `clear-orphans`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,22 +6,27 @@ from typing import Annotated, Any
 
 import typer
 
-from pubsub import Admin, Queue
+from pubsub import Admin, NotAnnounced, Queue
+from pubsub.admin import Waiting
 from pubsub.settings import read_settings
 from wakeq.cli import output
 from wakeq.cli.shared import (
     FIRST_ANSWER,
     AsJson,
+    CommandError,
     Format,
     QueueName,
     Yes,
     confirm,
     counted,
     named_queue,
-    no_queue,
     report,
+    require_scheduled,
     require_store,
 )
+
+Limit = Annotated[int, typer.Option("--limit", "-n", min=1, help="The most items.")]
+ItemFormat = Annotated[Format, typer.Option(help="text or bytes, if the queue has that format.")]
 
 
 @contextlib.contextmanager
@@ -33,17 +38,12 @@ def existing_queue(
     require_store(settings.storage)
     with Admin(storage=settings.storage, bus=settings.bus or "none") as admin:
         if not (shards := admin.shards(queue, patience=FIRST_ANSWER)):
-            raise no_queue(queue.name)
-        yield admin, named_queue(name, shards=shards, format=format.value)
+            require_scheduled(queue.name, admin.scheduled(queue, 1) if settings.records else None)
+        yield admin, named_queue(name, shards=shards or 1, format=format.value)
 
 
 def peek(
-    name: QueueName,
-    limit: Annotated[int, typer.Option("--limit", "-n", min=1, help="The most items.")] = 20,
-    format: Annotated[
-        Format, typer.Option(help="text or bytes, if the queue has that format.")
-    ] = Format.WAKEQ,
-    as_json: AsJson = False,
+    name: QueueName, limit: Limit = 20, format: ItemFormat = Format.WAKEQ, as_json: AsJson = False
 ) -> None:
     """Show waiting items without consuming them.
 
@@ -52,14 +52,7 @@ def peek(
     with existing_queue(name, format=format) as (admin, queue):
         items = admin.peek(queue, limit)
         if as_json:
-            output.print_json(
-                [
-                    {"id": item.id, "attempts": item.attempts, "enqueued_at": item.enqueued_at}
-                    | output.header_fields(item.headers)
-                    | output.body_fields(item.body, item.blob, format)
-                    for item in items
-                ]
-            )
+            output.print_json([_fields(item, format) for item in items])
         elif items:
             rows = [
                 (i.id, i.attempts, output.when(i.enqueued_at), output.preview(i.body, i.blob))
@@ -73,8 +66,72 @@ def peek(
             output.say(f"Queue {queue.name!r} is empty")
 
 
+def scheduled(
+    name: QueueName, limit: Limit = 20, format: ItemFormat = Format.WAKEQ, as_json: AsJson = False
+) -> None:
+    """Show items that wait for their time, earliest first, and the schedule.
+
+    Delays and retries of up to a minute wait in the queue itself, and are not listed.
+    """
+    with existing_queue(name, format=format) as (admin, queue):
+        found, paused = admin.scheduled(queue, limit), admin.is_paused(queue)
+    items = found.items
+    if as_json:
+        listed = [{"due_at": item.due_at} | _fields(item, format) for item in items]
+        schedule = {"schedule": found.schedule, "next_tick": found.next_tick}
+        output.print_json({"queue": queue.name, "paused": paused, **schedule, "items": listed})
+        return
+    if paused:
+        output.say(f"Queue {queue.name!r} is paused, so nothing runs until `wakeq resume`")
+    if found.next_tick:
+        output.say(f"The schedule {found.schedule} is next due at {output.when(found.next_tick)}")
+    if items:
+        rows = [
+            (output.when(i.due_at), i.id, i.attempts, output.preview(i.body, i.blob)) for i in items
+        ]
+        headings = ["Due", "Id", ">Attempts", "Item"]
+        output.console().print(output.item_table(headings, rows, [i.headers for i in items]))
+    elif not found.next_tick:
+        output.say(f"Queue {queue.name!r} has no timer and no schedule")
+
+
+def _fields(item: Waiting, format: Format) -> dict[str, object]:
+    facts = {"id": item.id, "attempts": item.attempts, "enqueued_at": item.enqueued_at}
+    body = output.body_fields(item.body, item.blob, format)
+    return facts | output.header_fields(item.headers) | body
+
+
+def pause(name: QueueName, as_json: AsJson = False) -> None:
+    """Make listeners start no more of a queue's items.
+
+    They finish what is running. The queue still takes items, and stays paused across restarts.
+    """
+    _set_paused(name, True, as_json)
+
+
+def resume(name: QueueName, as_json: AsJson = False) -> None:
+    """Let listeners run a paused queue again."""
+    _set_paused(name, False, as_json)
+
+
+def _set_paused(name: str, paused: bool, as_json: bool) -> None:
+    with existing_queue(name, needs_bus=True) as (admin, queue):
+        sentence = f"Queue {queue.name!r} is {'paused' if paused else 'resumed'}"
+        try:
+            (admin.pause if paused else admin.resume)(queue)
+        except NotAnnounced:
+            raise CommandError(
+                f"{sentence}, but running listeners could not be told. "
+                "Run this again once the bus is back"
+            ) from None
+    report(as_json, sentence, queue=queue.name, paused=paused)
+
+
 def purge(name: QueueName, yes: Yes = False, as_json: AsJson = False) -> None:
-    """Delete all that a queue holds, but not its dead letters."""
+    """Delete a queue's messages and timers, but not its dead letters.
+
+    Its schedule stays, and so does a pause.
+    """
 
     def show_progress(left: int) -> None:
         with contextlib.suppress(OSError):  # A reader that has gone must not stop the purge.
@@ -82,7 +139,9 @@ def purge(name: QueueName, yes: Yes = False, as_json: AsJson = False) -> None:
 
     with existing_queue(name) as (admin, queue):
         if not yes:
-            held = counted(admin.depth(queue).messages, "message")
+            depth = admin.depth(queue)
+            held = counted(depth.messages, "message")
+            held += f", {depth.timers:,} of them in timers" if depth.timers else ""
             confirm(f"Delete everything in queue {queue.name!r} ({held})?", yes)
         deleted = admin.purge(queue, on_progress=show_progress)
     sentence = f"Deleted about {counted(deleted, 'message')} from queue {queue.name!r}"

@@ -23,6 +23,7 @@ from wakeq.cli import output
 
 if TYPE_CHECKING:
     from listener.app import Listener
+    from pubsub.admin import Scheduled
 
 _SETTINGS = {
     "storage": "A connection string, an account URL or a folder.",
@@ -120,6 +121,12 @@ def named_queue(name: str, **options: Any) -> Queue[Any]:
 
 def no_queue(name: str) -> CommandError:
     return CommandError(f"There is no queue {name!r}; check its name and WAKEQ_STORAGE")
+
+
+def require_scheduled(name: str, scheduled: "Scheduled | None") -> None:
+    """For a queue that storage lacks: until its first timer fires, it may have only records."""
+    if not (scheduled and (scheduled.items or scheduled.schedule)):
+        raise no_queue(name)
 
 
 def require_store(storage: Storage) -> None:

@@ -36,12 +36,19 @@ from wakeq.cli.shared import (
     counted,
     load_app,
     named_queue,
-    no_queue,
+    require_scheduled,
     require_store,
 )
 
 _FRAME = 0.1
-_HEADINGS = ["Queue", ">Messages", ">~Items", ">Dead", ">Shards", ">Triggers", "Latest", "Counts"]
+_FIGURES = {
+    "messages": ">Messages",
+    "items": ">~Items",
+    "scheduled": ">Scheduled",
+    "dead_letters": ">Dead",
+    "shards": ">Shards",
+}
+_DEPTH_HEADINGS = ["Queue", *_FIGURES.values()]
 _SHORTEST_WAIT, _LONGEST_WAIT = 1.0, 8.0  # Seconds between the counts of one queue.
 _READ_OPTIONS = ReadOptions(idle=Backoff(_SHORTEST_WAIT, _LONGEST_WAIT))
 _TIMER_SLACK = 0.001  # A timer may fire slightly early.
@@ -84,18 +91,23 @@ def top(
 
 
 async def _print_once(settings: Settings, queues: list[str], as_json: bool) -> None:
-    async with AsyncAdmin(storage=settings.storage, bus="none") as admin:
-        depths = await all_of([_depth_of_existing(admin, name) for name in queues])
+    async with AsyncAdmin(storage=settings.storage, bus="none", records=settings.records) as admin:
+        depths = await all_of([_depth_of_existing(admin, name, settings) for name in queues])
     rows = [{"queue": name} | asdict(depth) for name, depth in zip(queues, depths, strict=True)]
     if as_json:
         output.print_json({"queues": rows})
     else:
-        output.console().print(output.table(_HEADINGS[:5], [[*row.values()] for row in rows]))
+        output.console().print(output.table(_DEPTH_HEADINGS, map(_depth_cells, rows)))
 
 
-async def _depth_of_existing(admin: AsyncAdmin, name: str) -> Depth:
+def _depth_cells(row: dict[str, Any]) -> list[Any]:
+    name = f"{row['queue']} (paused)" if row.get("paused") else row["queue"]
+    return [name, *(row.get(figure, "?") for figure in _FIGURES)]
+
+
+async def _depth_of_existing(admin: AsyncAdmin, name: str, settings: Settings) -> Depth:
     if not await admin.shards(Queue(name), patience=FIRST_ANSWER):
-        raise no_queue(name)
+        require_scheduled(name, await admin.scheduled(Queue(name), 1) if settings.records else None)
     return await admin.depth(Queue(name))
 
 
@@ -123,7 +135,11 @@ class DepthMonitor:
         else:
             self.triggers += 1
             self.latest_trigger = time.strftime("%H:%M:%S")
-            self._wake.trigger(event, at)
+            # A timer is deleted just after its message's trigger, so count a little later too.
+            cover = max(event.cover, _SHORTEST_WAIT if self.depth and self.depth.timers else 0)
+            # Changed records wake no listener, but they do change the depth.
+            as_work = {"cover": cover, "timer_in": None, "state_changed": False}
+            self._wake.trigger(event.model_copy(update=as_work), at)
             self._wake.start(at)  # Delayed work is part of the depth, so count that at once too.
         self._woken.notify()
 
@@ -149,8 +165,11 @@ class DepthMonitor:
             self.problem = str(error)
             self._wake.end_count(request, None, monotonic())
         else:
-            self._wake.end_count(request, [depth.messages], monotonic())
-            if depth.messages and depth != self.depth:
+            # Timers, and a paused queue that has stopped changing, wait for their next trigger.
+            changed = depth != self.depth
+            moving = depth.messages - depth.timers if changed or not depth.paused else 0
+            self._wake.end_count(request, [moving], monotonic())
+            if moving and changed:
                 self._wake.start(monotonic())  # Do not back off while the depth is changing.
             self.depth, self.problem = depth, ""
         self._on_change()
@@ -267,20 +286,15 @@ class TopView:
         )
         rows = [
             [
-                row["queue"],
-                row.get("messages", "?"),
-                row.get("items", "?"),
-                row.get("dead_letters", "?"),
-                row.get("shards", "?"),
+                *_depth_cells(row),
                 row["triggers"],
                 self._monitors[row["queue"]].latest_trigger,
                 Text("at rest", "dim") if row["at_rest"] else "running",
             ]
             for row in snapshot["queues"]
         ]
-        body = (
-            output.table(_HEADINGS, rows) if rows else Text("A queue appears at its next trigger")
-        )
+        headings = [*_DEPTH_HEADINGS, ">Triggers", "Latest", "Counts"]
+        body = output.table(headings, rows) if rows else Text("A queue appears at its next trigger")
         return Group(
             heading, body, *(Text(printable(text), "red") for text in snapshot["problems"])
         )
