@@ -11,7 +11,7 @@ from azure.storage.queue import QueueClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from pubsub import Publisher, Queue
-from tests.cli.command import Running, refusal
+from tests.cli.command import Running, refusal, wakeq
 from tests.support.waiting import wait_until
 
 
@@ -118,6 +118,35 @@ def test_processes_share_one_port_and_a_dead_one_is_replaced(embedded, write_wor
         assert labels == second and len(second) == 2
         assert running.stop() == 0
     assert not any(map(psutil.pid_exists, second))
+
+
+@pytest.mark.parametrize("options", [[], ["--processes", 2]])
+def test_until_empty_runs_what_is_due_and_exits(embedded, write_worker, queue_name, options):
+    write_worker()
+    publish(queue_name, "one", "bad", "two")
+    wakeq("publish", queue_name, "--delay", 3600, stdin='"later"')
+    printed = wakeq("run", "worker:app", "--until-empty", *options).stdout
+    assert printed.count("handled") == 2 and "one" in printed and "two" in printed
+
+
+@pytest.mark.parametrize("options", [[], ["--processes", 2]])
+def test_until_empty_fails_if_a_signal_ends_it_first(embedded, write_worker, options):
+    write_worker(listener="shutdown_timeout=0")
+    with open("worker.py", "a") as worker:
+        worker.write("import asyncio\n@app.on(Queue('slow'))\nasync def slow(item):\n")
+        worker.write("    print('began', flush=True)\n    await asyncio.Event().wait()\n")
+    publish("slow", 1)
+    with Running("run", "worker:app", "--until-empty", *options) as running:
+        running.saying("began")
+        assert running.stop() == 1 and "before the queues were empty" in running.lines[-1]
+
+
+def test_until_empty_fails_if_a_process_does_and_restarts_none(embedded, write_worker):
+    write_worker()
+    with open("worker.py", "a") as worker:
+        worker.write("import os\napp.on_startup(lambda: os._exit(3))\n")
+    log = wakeq("run", "worker:app", "--until-empty", "--processes", 2, code=1).stderr
+    assert log.count("ended with status 3") == 2 and "2 of 2 processes failed" in log
 
 
 def test_reload_runs_the_changed_code(embedded, write_worker, folder, queue_name):
