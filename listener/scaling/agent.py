@@ -10,7 +10,7 @@ from listener.description import Description
 from listener.scaling.driver import TargetDriver
 from listener.scaling.limiter import Limits
 from listener.scaling.monitor import BacklogMonitor
-from listener.scaling.policy import Backlog, DrainPolicy, Policy
+from listener.scaling.policy import DrainPolicy, Policy
 from listener.scaling.targets import Target
 from pubsub.connection import Connection
 from pubsub.settings import Settings
@@ -157,30 +157,18 @@ class Agent:
     def _decide(self, monitors: list[BacklogMonitor]) -> int:
         now = monotonic()
         needed = max(self._needed(monitor, now) for monitor in monitors)
-        busy = any(monitor.estimate.busy(now) for monitor in monitors)
+        busy = any(monitor.busy(now) for monitor in monitors)
         return self._driver.limiter.decide(needed, busy, now)
 
     def _needed(self, monitor: BacklogMonitor, now: float) -> int:
-        driver, estimate = self._driver, monitor.estimate
         try:
-            backlog = Backlog(
-                monitor.name,
-                estimate.items,
-                estimate.ready,
-                estimate.age(now),
-                estimate.rate,
-                monitor.slots,
-                driver.instances,
-                now - driver.limiter.grew_at,
-                driver.cpu(),
-            )
-            needed = operator.index(self._user_code.call_now(self._policy, backlog))
+            needed = operator.index(self._user_code.call_now(self._policy, monitor.backlog(now)))
         except Exception:
             if monitor.name not in self._failing_queues:
                 self._failing_queues.add(monitor.name)
                 log.exception(
                     "The policy failed for queue %r, and will be asked again", monitor.name
                 )
-            return max(1, driver.instances) if estimate.ready else 0
+            return max(1, self._driver.instances) if monitor.has_ready_work else 0
         self._failing_queues.discard(monitor.name)
         return needed

@@ -1,14 +1,17 @@
-"""Watches one queue for the agent. It peeks and counts, and never leases."""
+"""Watches one queue for the agent. It peeks, counts and reads records, and changes nothing."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
 from listener.description import QueueDescription
 from listener.options import ReadOptions
 from listener.rules.wake import Found
+from listener.scaling.alarm import ReadOnlyAlarm
 from listener.scaling.driver import TargetDriver
 from listener.scaling.estimate import BacklogEstimate, Sample
+from listener.scaling.policy import Backlog
 from listener.watcher import QueueWatcher, Reader
 from pubsub.connection import Connection
 from pubsub.dead_letters import read_leniently
@@ -29,7 +32,10 @@ _READ_OPTIONS = ReadOptions(max_idle=0, workers=lambda depth: 1)
 
 
 class BacklogMonitor(Reader):
-    """Wakes and sleeps as a listener does. While there is work, it samples the queue."""
+    """Wakes and sleeps as a listener does. While there is work, it samples the queue.
+
+    A timer or a tick that is due counts as one ready item. A paused queue has none.
+    """
 
     def __init__(
         self,
@@ -40,8 +46,8 @@ class BacklogMonitor(Reader):
         on_error: OnError,
     ) -> None:
         self.name = description.queue.name
-        self.slots = description.options.concurrency * description.items_per_call
-        self.estimate = BacklogEstimate()
+        self._slots = description.options.concurrency * description.items_per_call
+        self._estimate = BacklogEstimate()
         self._client = connection.queue_client(description.queue)
         self._driver, self._on_update = driver, on_update
         options = replace(description.options, workers=None)
@@ -49,21 +55,62 @@ class BacklogMonitor(Reader):
         self._tasks, self._changed, self._sampling = Tasks(on_error), Signal(), asyncio.Lock()
         self._stale = True
         self._failing = False
+        self._due_since = math.inf
+        self._alarm: ReadOnlyAlarm | None = None
+        if description.cron:
+            connection.require_records(f"The schedule {self.name!r}")
+        if connection.records:
+            self._alarm = ReadOnlyAlarm(
+                connection, description, on_error, self._on_paused, self._on_status
+            )
+        self._may_be_paused = self._alarm is not None
 
     def start(self) -> None:
+        if self._alarm:
+            self._alarm.start()
         self._watcher.start()
         self._tasks.spawn(self._keep_sampling())
 
     async def close(self) -> None:
         await self._tasks.cancel()
         await self._watcher.close()
+        if self._alarm:
+            await self._alarm.close()
 
     def on_event(self, event: WakeEvent) -> None:
+        if self._alarm:
+            self._alarm.on_event(event)
         if isinstance(event, CloudQueueWorkDetectedTriggerEvent):
-            self.estimate.trigger(event, monotonic())
-            self._on_update()
-            self._sample_soon()
+            if event.state_changed and self._alarm:
+                self._may_be_paused = True
+            elif not (event.is_about_records or self._watcher.is_paused):
+                self._estimate.trigger(event, monotonic())
+                self._on_update()
+                self._sample_soon()
         self._watcher.on_event(event)
+
+    def backlog(self, now: float) -> Backlog:
+        driver, estimate = self._driver, self._estimate
+        ready = 0 if self._may_be_paused else max(estimate.ready, int(self._is_due))
+        return Backlog(
+            self.name,
+            0 if self._may_be_paused else max(estimate.items, ready),
+            ready,
+            max(estimate.age(now), now - self._due_since) if ready else 0,
+            estimate.rate,
+            self._slots,
+            driver.instances,
+            now - driver.limiter.grew_at,
+            driver.cpu(),
+        )
+
+    def busy(self, now: float) -> bool:
+        """Whether an instance may be running work, or be about to."""
+        return self._is_due or self._estimate.busy(now)
+
+    @property
+    def has_ready_work(self) -> bool:
+        return not self._may_be_paused and bool(self._is_due or self._estimate.ready)
 
     def notify(self) -> None:
         """Decide again whether a sample is needed, as when the number of instances has changed."""
@@ -75,7 +122,7 @@ class BacklogMonitor(Reader):
 
     def has_room(self) -> bool:
         # A peek takes nothing away, so the watcher would find the same work over and over.
-        return not (self._stale or self.estimate.ready)
+        return not (self._stale or self._estimate.ready)
 
     async def read(self, shard: int) -> Found:
         if not await self._client.peek(shard, 1):
@@ -87,12 +134,12 @@ class BacklogMonitor(Reader):
         """Bring the estimate up to date. Returns False if storage did not answer."""
         async with self._sampling:
             start, has_instances = (
-                self.estimate.begin_sample(monotonic()),
+                self._estimate.begin_sample(monotonic()),
                 self._driver.has_instances,
             )
             self._stale = False
             try:
-                sample = await self._count_and_peek()
+                sample = await self._measure(has_instances)
             except (Unavailable, StorageFull) as error:
                 if not self._failing:
                     log.warning("Queue %r cannot be measured just now: %s", self.name, error)
@@ -100,14 +147,31 @@ class BacklogMonitor(Reader):
             else:
                 self._failing = False
                 has_instances = has_instances or self._driver.has_instances
-                self.estimate.end_sample(start, sample, monotonic(), has_instances=has_instances)
+                self._estimate.end_sample(start, sample, monotonic(), has_instances=has_instances)
                 self._watcher.room_changed()
             self.notify()
             return not self._failing
 
     def on_change(self) -> None:
-        if self._watcher.depth != self.estimate.messages:
+        if self._watcher.depth != self._estimate.messages:
             self._sample_soon()
+
+    @property
+    def _is_due(self) -> bool:
+        return self._due_since < math.inf
+
+    def _on_paused(self, paused: bool) -> None:
+        if paused != self._watcher.is_paused:
+            log.info("Queue %r has been %s", self.name, "paused" if paused else "resumed")
+            self._watcher.set_paused(paused)
+            self._sample_soon()
+
+    def _on_status(self) -> None:
+        self._may_be_paused = self._watcher.is_paused
+        is_due = self._alarm is not None and self._alarm.is_due
+        self._due_since = min(self._due_since, monotonic()) if is_due else math.inf
+        self._on_update()
+        self.notify()
 
     def _sample_soon(self) -> None:
         self._stale = True
@@ -121,11 +185,20 @@ class BacklogMonitor(Reader):
             await asyncio.sleep(_INTERVAL if self._failing else _SHORTEST_INTERVAL)
             while not self._stale and await self._changed.wait(max(0, next_at - monotonic())):
                 pass
-            while not (self._stale or self.estimate.wants_sample or self._may_scale_in()):
+            while not self._wants_sample():
                 await self._changed.wait()
 
-    def _may_scale_in(self) -> bool:
-        return self._driver.above_minimum and bool(self.estimate.messages)
+    def _wants_sample(self) -> bool:
+        may_scale_in = self._driver.above_minimum and bool(self._estimate.messages)
+        return self._stale or self._is_due or self._estimate.wants_sample or may_scale_in
+
+    async def _measure(self, has_instances: bool) -> Sample:
+        # No trigger says that a timer has fired, so ask for as long as one is due.
+        if self._alarm and (self._is_due or not self._alarm.status):
+            await self._alarm.catch_up()
+        if not self._watcher.is_paused:
+            return await self._count_and_peek()
+        return (await self._count_and_peek()).hidden_only() if has_instances else Sample(0)
 
     async def _count_and_peek(self) -> Sample:
         counts = await self._client.count_all(self._watcher.shards, search=False, timeout=0)

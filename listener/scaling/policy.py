@@ -23,7 +23,7 @@ class Backlog:
 
     queue: str
     items: int = 0
-    """Waiting, or in a worker's hands. Work that is known to be delayed is left out."""
+    """Waiting, or in a worker's hands. Timers that are not due, and paused work, are left out."""
     ready: int = 0
     """Those of `items` that no worker has leased."""
     age: float = 0

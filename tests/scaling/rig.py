@@ -7,7 +7,7 @@ from collections import Counter
 from listener import Delivery, Listener
 from listener.scaling import Agent, Callback
 from listener.testing.virtual_loop import VirtualLoop
-from pubsub import AsyncPublisher, Queue
+from pubsub import AsyncAdmin, AsyncPublisher, Queue
 from pubsub.stores.embedded import MemoryStorage
 from triggers._runtime.backoff import rng
 from triggers._runtime.clock import monotonic
@@ -42,8 +42,11 @@ class Watched:
         store, blobs = self._real.connect(**options)
         return Watched(store, self._calls, self._faults), blobs
 
+    def connect_records(self, **options):
+        return Watched(self._real.connect_records(**options), self._calls, self._faults)
+
     def __getattr__(self, name):
-        if name != "account":
+        if name not in ("account", "now"):
             self._calls[name] += 1
         if name in self._faults:
             raise self._faults[name]
@@ -56,7 +59,8 @@ class Rig:
     def __init__(self):
         self.storage, self.bus = MemoryStorage(), MemoryBus()
         self.queue = Queue("jobs", float)
-        self.handling = {}
+        self.handling, self.records = {}, True
+        self.schedule, self.ticks = None, []
         self.start_up, self.retires = 0.5, False
         self.before_each = lambda delivery: None
         self.requests, self.faults = Counter(), {}
@@ -67,7 +71,11 @@ class Rig:
 
     @functools.cached_property
     def publisher(self):
-        return AsyncPublisher(storage=self.storage, bus=self.bus)
+        return AsyncPublisher(storage=self.storage, bus=self.bus, records=self.records)
+
+    @functools.cached_property
+    def admin(self):
+        return AsyncAdmin(storage=self.storage, bus=self.bus)
 
     @property
     def history(self):
@@ -103,7 +111,12 @@ class Rig:
             self.workers.pop().stop()
 
     def app(self, storage):
-        app = Listener(storage=storage, bus=self.bus, shutdown_timeout=1)
+        app = Listener(storage=storage, bus=self.bus, shutdown_timeout=1, records=self.records)
+        if self.schedule:
+
+            @app.cron("ticks", self.schedule)
+            async def tick(due):
+                self.ticks.append((due, app.now()))
 
         @app.on(self.queue, **self.handling)
         async def handle(duration: float, delivery: Delivery):
@@ -124,6 +137,7 @@ class Rig:
             worker.stop()
         await asyncio.gather(*self._tasks)
         await self.publisher.close()
+        await self.admin.close()
 
     async def _current(self):
         return len(self.workers)

@@ -47,7 +47,7 @@ async def test_it_returns_to_zero_after_the_cooldown_and_sleeps_again(rig):
     await sleep(30)
     assert rig.history == [1, 0]
     assert 10 <= rig.asked[-1][0] - rig.done[0] < 13
-    assert rig.requests.keys() <= {"peek", "count", "create"}
+    assert rig.requests.keys() <= {"peek", "count", "create", "scan", "get"}
     rig.requests.clear()
     await sleep(600)
     assert not rig.requests
@@ -144,7 +144,7 @@ async def test_a_thousand_items_delayed_an_hour_start_nothing_until_due(rig, age
     if not agent_first:
         await rig.start_agent()
     await sleep(3700)
-    assert due - 1 <= rig.asked[0][0] <= due + (2 if agent_first else 31)
+    assert due - 1 <= rig.asked[0][0] <= due + 2
     assert (len(rig.done), rig.history[-1]) == (1000, 0)
 
 
@@ -190,14 +190,24 @@ async def test_a_dead_workers_lease_running_out_starts_a_worker(rig):
     assert (len(rig.done), rig.history) == (1, [1, 0])
 
 
-@pytest.mark.parametrize(("max_hold", "history"), [(None, [1, 0]), (20, [1, 0, 1, 0])])
+@pytest.mark.parametrize(
+    ("records", "wait", "max_hold", "history"),
+    [
+        (True, 300, None, [1, 0, 1, 0]),
+        (True, 60, None, [1, 0]),
+        (False, 300, None, [1, 0]),
+        (False, 300, 20, [1, 0, 1, 0]),
+    ],
+)
 @on_virtual_time
-async def test_a_retry_is_run_when_it_falls_due(rig, max_hold, history):
+async def test_a_retry_keeps_its_instance_only_if_it_waits_in_the_queue(
+    rig, records, wait, max_hold, history
+):
     def fail_once(delivery):
         if delivery.attempt == 1:
-            raise Retry(after=300)
+            raise Retry(after=wait)
 
-    rig.before_each = fail_once
+    rig.before_each, rig.records = fail_once, records
     await rig.start_agent(max_hold=max_hold)
     await rig.publish()
     await sleep(380)

@@ -90,20 +90,8 @@ def test_a_running_cover_counts_as_work():
     assert (estimate.busy(9), estimate.busy(10)) == (True, False)
 
 
-def test_messages_of_unknown_due_time_are_all_suspect_once_one_has_gone():
+@pytest.mark.parametrize("has_instances", [True, False])
+def test_a_hidden_message_is_work_only_while_there_is_an_instance(has_instances):
     estimate = BacklogEstimate()
-    _sample(estimate, 0, 10, has_instances=False)
-    _sample(estimate, 1, 10)
-    assert not estimate.busy(1)
-    _sample(estimate, 2, 9)
-    assert estimate.items == 9
-
-
-def test_ready_work_that_was_counted_before_its_trigger_came_is_not_taken_for_delayed():
-    estimate = BacklogEstimate()
-    _trigger(estimate, 0, payload_size=1, messages=1, cover=5, due_in=600)
-    _sample(estimate, 1, 2)
-    _trigger(estimate, 2, payload_size=1, messages=1)
-    _sample(estimate, 3, 2)
-    _sample(estimate, 9, 2)
-    assert estimate.busy(9)
+    _sample(estimate, 0, 10, has_instances=has_instances)
+    assert (estimate.ready, estimate.busy(0)) == (0, has_instances)
