@@ -80,8 +80,8 @@ class Consumer(Reader):
         self._batch_size = read_options.batch_size
         self._loop, self._context = asyncio.get_running_loop(), copy_context()
         self.watcher = QueueWatcher(self.client, self, read_options, self.options, on_error)
-        self._runner = Runner(chain, self._room_changed, on_error, is_loop_ending)
-        self._prefetch = Prefetch(self._runner.capacity, self._batch_size, self.options.lease)
+        self.runner = Runner(chain, self._room_changed, on_error, is_loop_ending)
+        self._prefetch = Prefetch(self.runner.capacity, self._batch_size, self.options.lease)
         self.requests, self._background = Tasks(on_error), Tasks(on_error)
         self.totals = Totals()
         self.leased: dict[Progress, LeasedMessage] = {}
@@ -92,7 +92,7 @@ class Consumer(Reader):
         self._admission = Admission(
             self.queue.name,
             self.options,
-            self._runner,
+            self.runner,
             self._isolation,
             self.leased,
             self._message_ended,
@@ -116,7 +116,7 @@ class Consumer(Reader):
 
     def has_room(self) -> bool:
         # Reads that overlap could overtake each other.
-        if self._runner.paused or (self._keeps_order and self._prefetch.requested):
+        if self.runner.paused or (self._keeps_order and self._prefetch.requested):
             return False
         return self.chain.has_consumer and bool(self.known.reads_wanted or self._read_limit())
 
@@ -138,7 +138,7 @@ class Consumer(Reader):
         items, size = sum(m.progress.size for m in taken), sum(m.bytes for m in taken)
         self._prefetch.record_read(len(taken), items, size)
         self.chain.follow_tracing()
-        self._runner.start_slots()
+        self.runner.start_slots()
         self._measure_rate()
         self._last_read_at = monotonic()
         if not self._ticking:
@@ -152,10 +152,10 @@ class Consumer(Reader):
             await self._read_ended.wait()
 
     def is_busy(self) -> bool:
-        return bool(self.leased or self.settling or self._runner.busy_slots)
+        return bool(self.leased or self.settling or self.runner.busy_slots)
 
     def is_running_items(self) -> bool:
-        runner = self._runner
+        runner = self.runner
         started = len(self.leased) > len(self._admission.waiting_suspects)
         return started or bool(runner.busy_slots or runner.overruns)
 
@@ -174,14 +174,14 @@ class Consumer(Reader):
 
     @property
     def _keeps_order(self) -> bool:
-        return self._runner.policy.keeps_order
+        return self.runner.policy.keeps_order
 
     def _read_limit(self) -> int:
         admission = self._admission
         most = admission.most_to_read(self._batch_size, is_reading=self._prefetch.requested > 0)
-        startable = self._runner.startable + sum(m.progress.size for m in admission.preparing)
+        startable = self.runner.startable + sum(m.progress.size for m in admission.preparing)
         messages = len(self.leased) - len(admission.waiting_suspects)
-        blocked = self._runner.policy.blocked
+        blocked = self.runner.policy.blocked
         in_flight = InFlight(startable, blocked, messages, self.settling, self._bytes)
         return min(most, self._prefetch.read_limit(in_flight))
 
@@ -217,7 +217,7 @@ class Consumer(Reader):
     # While messages are leased
 
     async def _tick(self, last_tick: float) -> None:
-        runner = self._runner
+        runner = self.runner
         # Releasing would undo the order, or cost a bare message an attempt.
         may_release = not self._keeps_order and self.queue.format == "wakeq"
         while self.leased:
@@ -242,7 +242,7 @@ class Consumer(Reader):
         self.watcher.room_changed()
 
     def _measure_rate(self) -> None:
-        runner = self._runner
+        runner = self.runner
         self._prefetch.meter.observe(monotonic(), runner.finished, busy=runner.busy_slots > 0)
 
     # What a leased message reports
@@ -294,12 +294,12 @@ class Consumer(Reader):
         if paused:
             self._release_unstarted()
         else:
-            self._runner.resume()
+            self.runner.resume()
             self._admission.open()
         self.watcher.set_paused(paused)
 
     def _release_unstarted(self) -> None:
-        self._runner.stop()
+        self.runner.stop()
         self._admission.close()
 
     async def stop(self, timeout: float, is_retiring: Callable[[], bool]) -> None:
@@ -319,16 +319,16 @@ class Consumer(Reader):
             self.chain.shutting_down = True
             while self.leased and monotonic() < deadline:
                 await self._message_ended.wait(deadline - monotonic())
-            await self._runner.join(max(0, deadline - monotonic()))
+            await self.runner.join(max(0, deadline - monotonic()))
         finally:
             await self._stop_now()
 
     async def _stop_now(self) -> None:
         self.chain.shutting_down = True
         await self.watcher.close(timeout=0)  # In case the wait for it was cancelled.
-        if self._runner.busy_slots:
+        if self.runner.busy_slots:
             log.warning("Queue %r stopped with handlers still running", self.queue.name)
-            await self._runner.cancel()
+            await self.runner.cancel()
         self.uncovered.give_up()
         for message in self.leased.values():
             message.settle_now()

@@ -10,7 +10,7 @@ from contextvars import ContextVar, copy_context
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from listener import telemetry
+from listener import limits, telemetry, topics
 from listener.consumer import Consumer
 from listener.delivery import Middleware
 from listener.description import Status
@@ -253,7 +253,11 @@ class Service:
             on_error,
             self._is_cancelled,
         )
-        features = self._features[name] = self._features_for(plan, consumer)
+        features = self._features[name] = [
+            *self._alarm_for(plan, consumer),
+            *topics.features_for(consumer, on_error),
+            *limits.features_for(consumer, on_error),
+        ]
         with self._plan.lock:
             self.consumers[name] = consumer
             chain.set_observers(plan.observers)
@@ -268,7 +272,7 @@ class Service:
         consumer.watcher.start()
         self._router.route(connection.settings.storage.account, name, on_event)
 
-    def _features_for(self, plan: QueuePlan, consumer: Consumer) -> list[QueueFeature]:
+    def _alarm_for(self, plan: QueuePlan, consumer: Consumer) -> list[QueueFeature]:
         connection, name = self._connection, plan.queue.name
         if plan.cron:
             connection.require_records(f"The schedule {name!r}")

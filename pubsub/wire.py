@@ -109,7 +109,7 @@ class Pack:
     suspects: int = 0
     """How many suspects could run at once when it was started as one; 0 if it was not."""
     blames: int = 0
-    """The crashes that were blamed on it as the only suspect."""
+    """The crashes blamed on it as the only suspect. One with nothing else running counts twice."""
     typed: bool = False
     """A publisher validated the items against a real item type."""
     coded: bool = False

@@ -32,9 +32,7 @@ def test_three_listeners_make_no_request_with_a_delay_a_retry_and_a_schedule_pen
     assert proxy.counts() == before
 
 
-def test_a_listener_that_may_not_read_records_ends_before_it_leases(
-    azure, proxy, listen
-):
+def test_a_listener_that_may_not_read_records_ends_before_it_leases(azure, proxy, listen):
     proxy.refuse(403, "AuthorizationPermissionMismatch", 100, operation="table-scan")
     listener = listen()
     assert listener.wait() != 0

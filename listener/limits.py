@@ -1,0 +1,9 @@
+"""Holds a queue to its `Limit`, across all processes."""
+
+from listener.consumer import Consumer
+from listener.features import QueueFeature
+from triggers._runtime.tasks import OnError
+
+
+def features_for(consumer: Consumer, on_error: OnError) -> list[QueueFeature]:
+    return []
