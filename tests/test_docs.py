@@ -28,10 +28,10 @@ import runpy, listener
 
 run = listener.Listener.run
 
-def run_until_empty(app):
+def run_until_empty(app, **options):
     for queue in app.queues:
         queue.on_queue_empty(lambda idle: app.stop() if idle > 2 else None)
-    run(app)
+    run(app, **options)
     assert not any(queue.query_state().failed for queue in app.queues)
 
 listener.Listener.run = run_until_empty
