@@ -168,7 +168,7 @@ async def restarted_after_each_kill(world, handle, *, kills_after, **options):
 
 async def dead_items_once_empty(world):
     deadline = now() + 4 * 3600
-    while await world.store.count("jobs"):
+    while await world.store.count("jobs") or await world.records.scan("timers:jobs"):
         assert now() < deadline
         await asyncio.sleep(10)
     return [int(letter.body) for letter in await world.admin.dead_letters(jobs)]
