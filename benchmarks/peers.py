@@ -1,16 +1,19 @@
 """wakeq beside Celery, Dramatiq and a hand-written loop: throughput, requests, and idling."""
 
 import contextlib
+import math
 import time
 from statistics import median
 from typing import NamedTuple
 
 from benchmarks.report import Results, Table, number
 from benchmarks.rig import Site, go, local_azure, send, sleep_until, wait_asleep
+from tests.support.waiting import wait_until
 
 ASYNC, DEF = "wakeq, packed, `async def`", "wakeq, packed, `def`"
 SINGLE, CALLERS = "wakeq, one item a message", "wakeq, 64 callers of `publish`"
 LOOP, CELERY, DRAMATIQ = "Hand-written SDK loop", "Celery", "Dramatiq"
+CELERY_ON_WAKEQ = "Celery on wakeq's transport"
 
 _BILLED = ("put", "lease", "update", "delete", "count", "peek")
 
@@ -23,15 +26,20 @@ class Entry(NamedTuple):
     processes: int = 1
     publishing: dict = {}  # noqa: RUF012
     working: dict = {}  # noqa: RUF012
+    idles_as: str | None = None
+    """Another entry whose idle figures are this one's too."""
 
+
+_ON_WAKEQ = {"on_wakeq": True}
 
 ENTRIES = {
     ASYNC: Entry("wakeq", 200_000),
-    DEF: Entry("wakeq", 200_000, working={"kind": "def"}),
-    CALLERS: Entry("wakeq", 10_000, publishing={"callers": 64}),
-    SINGLE: Entry("wakeq", 500, publishing={"pack": False}),
+    DEF: Entry("wakeq", 200_000, working={"kind": "def"}, idles_as=ASYNC),
+    CALLERS: Entry("wakeq", 10_000, publishing={"callers": 64}, idles_as=ASYNC),
+    SINGLE: Entry("wakeq", 500, publishing={"pack": False}, idles_as=ASYNC),
     LOOP: Entry("sdk", 500),
     CELERY: Entry("celery", 500, runs=1, processes=4),
+    CELERY_ON_WAKEQ: Entry("celery", 500, 1, 4, publishing=_ON_WAKEQ, working=_ON_WAKEQ),
     DRAMATIQ: Entry("dramatiq", 500, runs=1, processes=4),
 }
 
@@ -63,40 +71,50 @@ def throughputs(azure, quick):
     return {name: Throughput(*map(median, zip(*runs[name], strict=True))) for name in runs}
 
 
+def _wait_until_silent(proxy):
+    """Celery cannot be asked whether its listener sleeps. One that is awake reads every 2 s."""
+    wait_until(lambda: time.monotonic() - proxy.latest("lease") > 2.5, timeout=60)
+
+
 def idling(azure, window, samples):
-    """Each module's requests a minute while idle, and its median seconds to handle an item then.
+    """Each contender's requests a minute while idle, and its median seconds to handle an item then.
 
     They idle side by side, each behind its own proxy, and take turns to be sent an item.
     """
     with contextlib.ExitStack() as stack:
         sites, cases, workers, publishers = {}, {}, {}, {}
-        for module in ("wakeq", "sdk", "celery", "dramatiq"):
-            site = sites[module] = stack.enter_context(Site(azure))
-            case = cases[module] = site.case(samples + 1)
-            options = {"max_idle": 1} if module == "wakeq" else {"tuned": False}
-            publishers[module] = site.start(f"{module}.publisher", case)
-            send(publishers[module], range(samples, samples + 1))
-            workers[module] = site.start(f"{module}.worker", case, **options)
-            go([workers[module]])
-        wait_asleep([workers["wakeq"]])
-        before = {module: site.proxy.requests() for module, site in sites.items()}
+        for name, entry in ENTRIES.items():
+            if entry.idles_as:
+                continue
+            site = sites[name] = stack.enter_context(Site(azure))
+            case = cases[name] = site.case(samples + 1)
+            options = entry.working | ({"max_idle": 1} if name == ASYNC else {"tuned": False})
+            publishers[name] = site.start(f"{entry.module}.publisher", case, **entry.publishing)
+            send(publishers[name], range(samples, samples + 1))
+            workers[name] = site.start(f"{entry.module}.worker", case, **options)
+            go([workers[name]])
+        wait_asleep([workers[ASYNC]])
+        _wait_until_silent(sites[CELERY_ON_WAKEQ].proxy)
+        before = {name: site.proxy.requests() for name, site in sites.items()}
         time.sleep(window)
         idle = {m: (site.proxy.requests() - before[m]) * 60 / window for m, site in sites.items()}
 
-        sent = {module: [] for module in sites}
+        sent = {name: [] for name in sites}
         for n in range(samples):
-            wait_asleep([workers["wakeq"]])
+            wait_asleep([workers[ASYNC]])
+            _wait_until_silent(sites[CELERY_ON_WAKEQ].proxy)
+            # The samples meet a one-second poll at every phase.
+            sleep_until(math.ceil(time.monotonic()) + n / samples)
             began = time.monotonic()
-            for turn, module in enumerate(sites):
+            for turn, name in enumerate(sites):
                 sleep_until(began + turn / 2)
-                sent[module].append(send(publishers[module], range(n, n + 1))[0])
-            # A gap a little over whole seconds meets a one-second poll at every phase.
-            sleep_until(began + 3 + 1 / samples)
+                sent[name].append(send(publishers[name], range(n, n + 1))[0])
+            sleep_until(began + 3)
         figures = {}
-        for module, case in cases.items():
-            sites[module].finish(case, [workers[module]])
-            waits = [case.ledger.times[n] - at for n, at in enumerate(sent[module])]
-            figures[module] = idle[module], median(waits)
+        for name, case in cases.items():
+            sites[name].finish(case, [workers[name]])
+            waits = [case.ledger.times[n] - at for n, at in enumerate(sent[name])]
+            figures[name] = idle[name], median(waits)
         return figures
 
 
@@ -116,7 +134,7 @@ def run(quick):
         ]
     )
     for name, figures in busy.items():
-        requests, latency = idle[ENTRIES[name].module]
+        requests, latency = idle[ENTRIES[name].idles_as or name]
         table.add(name, *map(number, [*figures, requests, 1000 * latency]))
         if name != CALLERS:
             table.bars[name.replace("`", "")] = figures.drain
@@ -139,4 +157,6 @@ def run(quick):
     ratios.at_most("Unpacked, requests an item", single.requests, 2.15)
     callers = busy[CALLERS].publish / loop.publish
     ratios.at_least("64 callers of `publish`, over the loop's publish", callers, 4, "{}x")
+    on_wakeq = busy[CELERY_ON_WAKEQ].drain / busy[CELERY].drain
+    ratios.at_least("Celery's drain on wakeq's transport, over kombu's", on_wakeq, 2, "{}x")
     return [table, ratios]

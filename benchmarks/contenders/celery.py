@@ -1,4 +1,4 @@
-"""Celery on its Azure Storage Queues transport."""
+"""Celery on kombu's Azure Storage Queues transport, or on wakeq's."""
 
 import contextlib
 import threading
@@ -13,9 +13,15 @@ from benchmarks.items import Item
 THREADS = 16
 
 
-def _task(case):
+def _app(case, on_wakeq):
+    if on_wakeq:
+        return Celery(broker_transport="wakeq.celery:Transport")
     account = dict(part.split("=", 1) for part in case.env["WAKEQ_STORAGE"].split(";"))
-    app = Celery(broker=f"azurestoragequeues://{account['AccountKey']}@{account['QueueEndpoint']}")
+    return Celery(broker=f"azurestoragequeues://{account['AccountKey']}@{account['QueueEndpoint']}")
+
+
+def _task(case, on_wakeq):
+    app = _app(case, on_wakeq)
     app.conf.update(
         task_default_queue=case.name,
         task_ignore_result=True,
@@ -34,15 +40,15 @@ def _task(case):
 
 
 @contextlib.asynccontextmanager
-async def publisher(case):
-    task = _task(case)
+async def publisher(case, *, on_wakeq=False):
+    task = _task(case, on_wakeq)
     yield Sender(case, from_threads(THREADS, lambda item: task.delay(item.model_dump(mode="json"))))
 
 
 @contextlib.asynccontextmanager
-async def worker(case, *, tuned=True):
-    """Tuning changes only the number of processes: each polls once a second either way."""
-    app, gate = _task(case).app, threading.Barrier(2)
+async def worker(case, *, tuned=True, on_wakeq=False):
+    """Tuning changes only the number of processes: kombu polls once a second either way."""
+    app, gate = _task(case, on_wakeq).app, threading.Barrier(2)
     setup_worker_optimizations(app)
 
     def hold_first_read(consumer):

@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import cached_property
 from importlib.metadata import version
+from time import monotonic
 from typing import Any, NamedTuple
 
 from amqp.protocol import queue_declare_ok_t
@@ -27,7 +28,6 @@ from listener import Reject, Retry
 from listener.rules.outcome import NotRun
 from pubsub import InvalidItem, NotAnnounced, PublishError
 from triggers import ConfigurationError
-from triggers._runtime.clock import monotonic
 from triggers._runtime.loop_thread import block_on
 from triggers._runtime.text import describe
 from triggers.errors import Unavailable
