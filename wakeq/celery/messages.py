@@ -1,5 +1,8 @@
 """A message on its way between kombu and wakeq."""
 
+# kombu has few types.
+# mypy: disable-error-code="no-untyped-call"
+
 import json
 from collections.abc import Callable
 from datetime import UTC, datetime
