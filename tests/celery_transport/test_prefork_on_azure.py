@@ -90,9 +90,10 @@ def test_a_revoked_task_does_not_run(site):
 
 
 def test_rpc_results_come_back_over_the_bus(site):
-    settings = site.settings | {"result_backend": "rpc://"}
-    worker = site.worker("solo", 1, "-Q", f"{site.name}-rpc", **settings)
-    with make_app(str(site.folder), f"{site.name}-rpc", settings) as app:
+    queue = f"{site.name}-rpc"
+    settings = site.settings | {"result_backend": "rpc://", "task_default_queue": queue}
+    worker = site.worker("solo", 1, "-Q", queue, **settings)
+    with make_app(str(site.folder), queue, settings) as app:
         add = app.tasks["add"]
         assert chain(add.s(1, 2), add.s(3)).delay().get(timeout=30) == 6
         assert group(add.s(n, n) for n in range(3)).delay().get(timeout=30) == [0, 2, 4]
