@@ -4,7 +4,7 @@ kombu's virtual transport supplies exchanges and bindings. Its polling and its w
 messages back are replaced: a delivered message stays leased until Celery settles it.
 """
 
-# kombu and Celery have few types.
+# kombu has few types.
 # mypy: disable-error-code="import-untyped, no-untyped-call, override, assignment"
 
 import contextlib
@@ -19,8 +19,6 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from amqp.protocol import queue_declare_ok_t
-from celery._state import _get_active_apps
-from celery.worker.consumer import Mingle
 from kombu.exceptions import OperationalError
 from kombu.transport import virtual
 
@@ -31,13 +29,11 @@ from triggers import ConfigurationError
 from triggers._runtime.loop_thread import block_on
 from triggers._runtime.text import describe
 from triggers.errors import Unavailable
+from wakeq.celery.internals import celery_apps, let_thread_pools_drop_tasks
 from wakeq.celery.leasing import Leasing
 from wakeq.celery.messages import Payload, Received, seconds_until_due, to_item, to_payload
 from wakeq.celery.names import is_reply_queue, queue_for
 from wakeq.celery.settings import Broker, broker_for
-
-# A new worker learns from the others which tasks are revoked, but only on the transports listed.
-Mingle.compatible_transports.add("wakeq")
 
 
 class _Consumer(NamedTuple):
@@ -146,7 +142,7 @@ class Channel(virtual.Channel):
 
     def _declare_task_queues(self, exchange: str) -> None:
         """No server keeps the bindings, and Celery declares only the queue that it has chosen."""
-        for app in _celery_apps():
+        for app in celery_apps():
             for queue in list(app.amqp.queues.values()):
                 for binding in (queue, *queue.bindings):
                     if binding.exchange and binding.exchange.name == exchange:
@@ -208,6 +204,7 @@ class Channel(virtual.Channel):
             if received.queue == queue and message is not None:
                 self._unacked[tag] = _Unacked(received, None)
                 weakref.finalize(message, self._settle, tag, NotRun()).atexit = False
+        let_thread_pools_drop_tasks()
 
     def _update_leasing_soon(self) -> None:
         """Celery names its queues one by one, and they should share a listener."""
@@ -386,11 +383,5 @@ def _take(waiting: deque[Received]) -> Received | None:
         return None
 
 
-def _celery_apps() -> list[Any]:
-    """The apps that use this transport. Celery does not tell a transport which app it serves."""
-    apps = [app for app in list(_get_active_apps()) if app.configured]
-    return [app for app in apps if "wakeq" in str(app.conf.broker_transport)]
-
-
 def _is_for_events(exchange: str) -> bool:
-    return any(exchange == app.conf.event_exchange for app in _celery_apps())
+    return any(exchange == app.conf.event_exchange for app in celery_apps())
