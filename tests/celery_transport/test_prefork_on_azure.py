@@ -8,6 +8,7 @@ from celery import chain, chord, group
 
 from tests.celery_transport.project import make_app
 from tests.celery_transport.rig import Site
+from tests.cli.command import wakeq
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 from wakeq import ConfigurationError
@@ -70,6 +71,16 @@ def test_a_rejected_task_is_a_dead_letter_with_its_own_id(site):
     (letter,) = wait_until(lambda: site.admin.dead_letters(site.queue, [result.id]))
     assert "Celery rejected it" in letter.reason
     assert len(site.runs("rejected")) == 1
+
+
+def test_the_command_line_shows_and_redrives_a_task_that_no_worker_knows(site):
+    result = site.app.send_task("unknown")
+    wait_until(lambda: site.admin.dead_letters(site.queue, [result.id]))
+    where = ["--storage", site.options["storage"], "--bus", site.options["bus"]]
+    where += ["--topic", site.name]
+    assert site.name in wakeq("top", site.name, "--once", *where).stdout
+    wakeq("dead", "redrive", site.name, result.id, *where)
+    wait_until(lambda: site.prefork.log.count("unregistered task of type 'unknown'") == 2)
 
 
 def test_a_task_that_is_requeued_for_ever_ends_as_a_dead_letter(site):

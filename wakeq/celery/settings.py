@@ -63,6 +63,6 @@ _brokers: dict[str, Broker] = {}
 
 def broker_for(options: Mapping[str, Any]) -> Broker:
     """Celery opens many connections, and those with the same settings share one `Broker`."""
-    variables = [os.environ.get(f"WAKEQ_{name}") for name in ("STORAGE", "BUS", "TOPIC")]
+    variables = sorted(pair for pair in os.environ.items() if pair[0].startswith("WAKEQ_"))
     key = repr((sorted(options.items()), variables))
     return _brokers.get(key) or _brokers.setdefault(key, Broker(options))
