@@ -73,6 +73,7 @@ class HandlerArguments(TypedDict, total=False):
     """The arguments that `on` and `on_batch` share."""
 
     concurrency: int
+    per_key: int
     lease: Duration
     max_attempts: int
     retry_for: Duration | None
@@ -89,6 +90,8 @@ class HandlerOptions:
     """How one queue's items are handled."""
 
     concurrency: int
+    per_key: int
+    """How many items of one key may run at once."""
     lease: int
     max_attempts: int
     retry_for: float | None
@@ -117,6 +120,7 @@ class HandlerOptions:
             attempts, doublings = _BARE_ATTEMPTS, 2
         return cls(
             whole_number(given.get("concurrency", 32), "concurrency", 10_000),
+            whole_number(given.get("per_key", 1), "per_key", 10_000),
             math.ceil(seconds(given.get("lease", 30), "lease", least=1, most=MAX_VISIBILITY)),
             whole_number(given.get("max_attempts", attempts), "max_attempts"),
             None if retry_for is None else seconds(retry_for, "retry_for"),
