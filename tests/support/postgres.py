@@ -17,7 +17,10 @@ from tests.support.waiting import wait_until
 
 HOST = "127.0.0.1"
 
-_HOME = Path(__file__).parents[2] / ".tools" / "postgresql"
+# PostgreSQL refuses to run as root, and the user it then runs as may be barred from the checkout.
+_IS_ROOT = os.geteuid() == 0
+_TOOLS = Path("/var/cache/wakeq-tests") if _IS_ROOT else Path(__file__).parents[2] / ".tools"
+_HOME = _TOOLS / "postgresql"
 
 
 def can_install():
@@ -33,6 +36,8 @@ def _installed():
 
 def install():
     """Give the folder of initdb and postgres, installing them on first need."""
+    if programs := _installed():
+        return programs
     _HOME.parent.mkdir(exist_ok=True)
     with open(_HOME.with_name("postgresql.lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -79,10 +84,9 @@ class Postgres:
         self._address = f"wakeq:{self._password}@{HOST}:{port}"
         (self._folder / "password").write_text(self._password)
         how = {"cwd": self._folder, "env": {}}
-        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
+        if _IS_ROOT:
             shutil.chown(self._folder, "nobody")
             how |= {"user": "nobody", "extra_groups": []}
-            programs = self._readable_by_all(programs)
         log = self._stack.enter_context(open(self._folder / "log", "a"))  # noqa: SIM115
         initdb = [programs / "initdb", "--pgdata=data", "--username=wakeq", "--pwfile=password"]
         initdb += ["--auth=scram-sha-256", "--encoding=UTF8", "--no-sync"]
@@ -100,12 +104,6 @@ class Postgres:
                 return True
 
         wait_until(ready, 60)
-
-    def _readable_by_all(self, programs):
-        """A checkout may lie in a folder that only root can enter."""
-        if all(folder.stat().st_mode & 0o001 for folder in programs.resolve().parents):
-            return programs.resolve()
-        return shutil.copytree(programs.parent, self._folder / "programs", symlinks=True) / "bin"
 
 
 if __name__ == "__main__":
