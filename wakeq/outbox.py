@@ -28,9 +28,10 @@ from listener.app import Listener
 from pubsub import tracing
 from pubsub.errors import InvalidItem
 from pubsub.headers import Headers, check_headers, with_trace
-from pubsub.packing import EncodedPack, Packer, new_id
+from pubsub.packing import EncodedPack, Packer, fit, new_id
 from pubsub.publisher import AsyncPublisher, HeadersFunction
 from pubsub.queue import Queue, require_queue
+from pubsub.sender import Due
 from pubsub.settings import Options, check_names
 from pubsub.stores.base import MAX_VISIBILITY
 from pubsub.wire import Pack
@@ -449,8 +450,12 @@ class _Relay:
             self._tasks.spawn(self._delete_sent())
 
     async def _send(self, row: Row) -> None:
-        pack = _read_pack(row)
-        await self.connection.sender(_read_destination(row.destination), pack.delay).send(pack)
+        pack, queue = _read_pack(row), _read_destination(row.destination)
+        sender = self.connection.sender(queue, pack.delay)
+        if pack.delay:  # All of a queue's timers share a sender, which must be told the delay.
+            await sender.resend(fit(pack, queue.format), Due(pack.delay))
+        else:
+            await sender.send(pack)
 
     async def _delete_sent(self) -> None:
         while self._sent:

@@ -102,16 +102,19 @@ async def test_a_row_left_by_a_crash_arrives_unchanged_and_then_all_is_idle(worl
 
 
 @only_sqlite
+@pytest.mark.parametrize("delay", [40, 600])
 @virtual
-async def test_a_recovered_item_keeps_its_trace_and_is_never_early(world, engine, monkeypatch):
+async def test_a_recovered_item_keeps_its_trace_and_is_never_early(
+    world, engine, delay, monkeypatch
+):
     monkeypatch.setattr("pubsub.tracing.is_on", lambda: True)
     shop = Shop(world, engine)
     await world.start(shop.listener())
     began = now()
     with trace.use_span(trace.NonRecordingSpan(trace.SpanContext(0xABC, 1, False))):
-        await shop.commit(shop.outbox(), 7, dies=True, delay=40)
-    await until(lambda: shop.items, 100)
-    assert now() - began >= 40
+        await shop.commit(shop.outbox(), 7, dies=True, delay=delay)
+    await until(lambda: shop.items, delay + 30)
+    assert now() - began >= delay
     assert f"{0xABC:032x}" in shop.deliveries[0].headers["traceparent"]
 
 
