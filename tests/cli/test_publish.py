@@ -46,7 +46,7 @@ def test_a_bad_line_says_what_was_stored_and_how_to_resume(embedded):
 
 
 def test_delay_shards_and_no_pack_shape_the_messages(embedded):
-    wakeq("publish", "jobs", "--delay", 600, "--no-pack", "--shards", 2, stdin="[1,2,3,4]")
+    wakeq("publish", "jobs", "--delay", 60, "--no-pack", "--shards", 2, stdin="[1,2,3,4]")
     assert (depth("jobs").messages, depth("jobs").shards, bodies("jobs")) == (4, 2, [])
 
 

@@ -69,9 +69,9 @@ def peek(
 def scheduled(
     name: QueueName, limit: Limit = 20, format: ItemFormat = Format.WAKEQ, as_json: AsJson = False
 ) -> None:
-    """Show items that wait for their time, earliest first, and the schedule.
+    """Show items that wait for their time, and the schedule.
 
-    Delays and retries of up to a minute wait in the queue itself, and are not listed.
+    The earliest come first. Waits of up to a minute stay in the queue itself, and are not listed.
     """
     with existing_queue(name, format=format) as (admin, queue):
         found, paused = admin.scheduled(queue, limit), admin.is_paused(queue)
