@@ -4,7 +4,9 @@ import hashlib
 import re
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, get_args, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, get_args, overload
+
+from typing_extensions import TypeVar
 
 from pubsub.codec import Codec, RawJson, codec_for
 from pubsub.stores.rules import QUEUE_NAME
@@ -14,17 +16,20 @@ if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
 T = TypeVar("T")
+R = TypeVar("R", default=Any)
 Format = Literal["wakeq", "json", "base64", "text", "bytes"]
 
 _SHARD_SUFFIX = re.compile(r"-shard-[0-9]+\Z")
 _LONGEST_NAME = 63
 
 
-class Queue(Generic[T]):
+class Queue(Generic[T, R]):
     """A name and an item type. Declaring one does no I/O; publishers and listeners share it.
 
     `id` gives each item an id of your own, such as an order number, so that a handler can recognise
-    a repeat. `codec` carries a type that pydantic does not know.
+    a repeat. `codec` carries a type that pydantic does not know. `key` gives each item a key,
+    such as a customer's id, and items with the same key run in order. `result` is the type that a
+    job's handler returns.
 
     `format` is for producers and consumers that are not wakeq. Each message is then one bare item:
     its JSON ("json"), that in base64 ("base64"), a `str` as it is ("text"), or `bytes` in base64
@@ -39,6 +44,8 @@ class Queue(Generic[T]):
         *,
         shards: int = 1,
         id: Callable[[T], object] | None = None,
+        key: Callable[[T], str] | None = None,
+        result: type[R] | None = None,
         format: Format = "wakeq",
         codec: Codec[T] | None = None,
     ) -> None: ...
@@ -51,6 +58,8 @@ class Queue(Generic[T]):
         *,
         shards: int = 1,
         id: Callable[[T], object] | None = None,
+        key: Callable[[T], str] | None = None,
+        result: "TypeForm[R] | None" = None,
         format: Format = "wakeq",
         codec: Codec[T] | None = None,
     ) -> None: ...
@@ -62,17 +71,21 @@ class Queue(Generic[T]):
         *,
         shards: int = 1,
         id: Callable[[T], object] | None = None,
+        key: Callable[[T], str] | None = None,
+        result: "TypeForm[R] | None" = None,
         format: Format = "wakeq",
         codec: Codec[T],
     ) -> None: ...
 
     @overload
     def __init__(
-        self: "Queue[Any]",
+        self: "Queue[Any, R]",
         name: str,
         *,
         shards: int = 1,
         id: Callable[[Any], object] | None = None,
+        key: Callable[[Any], str] | None = None,
+        result: "TypeForm[R] | None" = None,
         format: Format = "wakeq",
     ) -> None: ...
 
@@ -83,6 +96,8 @@ class Queue(Generic[T]):
         *,
         shards: int = 1,
         id: Callable[[T], object] | None = None,
+        key: Callable[[T], str] | None = None,
+        result: object = None,
         format: Format = "wakeq",
         codec: Codec[T] | None = None,
     ) -> None:
@@ -102,6 +117,8 @@ class Queue(Generic[T]):
             raise ValueError(f"format must be one of {get_args(Format)}, not {format!r}")
         if id is not None and not callable(id):
             raise TypeError(f"id must be a function from an item to its key, not {id!r}")
+        if key is not None and not callable(key):
+            raise TypeError(f"key must be a function from an item to a string, not {key!r}")
         if codec is not None and not isinstance(codec, Codec):
             raise TypeError(f"codec must be a Codec(encode, decode), not {type(codec).__name__}")
         carried = {"text": str, "bytes": bytes}.get(format)
@@ -114,6 +131,8 @@ class Queue(Generic[T]):
         self.item_type = item_type
         self.shards = shards
         self.id = id
+        self.key = key
+        self.result_type = result
         self.format = format
         self.is_typed = codec is not None or item_type not in (Any, object, RawJson)
         """Whether publishing checks an item against a real item type."""
@@ -126,6 +145,11 @@ class Queue(Generic[T]):
     def codec(self) -> Codec[T]:
         """Turns an item into the body that is stored, and back."""
         return codec_for(self.item_type, self.format, self._own_codec)
+
+    @cached_property
+    def result_codec(self) -> Codec[R]:
+        """Turns a job's result into what is stored, and back."""
+        return codec_for(Any if self.result_type is None else self.result_type, "wakeq", None)
 
     @property
     def poison_name(self) -> str:
