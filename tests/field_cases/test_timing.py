@@ -198,10 +198,11 @@ async def test_1000_items_delayed_by_an_hour_keep_no_workers(world):
     await world.start(app)
     published = now()
     await world.publisher.publish_many(JOBS, range(1000), delay=HOUR, pack=False)
-    for _ in range(HOUR - 1):
+    await world.asleep(app)
+    while now() < published + HOUR - 5:  # It checks its alarm against the store just before.
         await asyncio.sleep(1)
         state = app[JOBS].query_state()
-        assert (state.state, state.active_workers) == (State.WATCHING, 0)
-    await world.asleep(app)
+        assert (state.state, state.active_workers) == (State.ASLEEP, 0)
+    await asyncio.sleep(10)
     on_time = pytest.approx(published + HOUR + 1, abs=1)
     assert sorted(runs) == [(item, on_time) for item in range(1000)]
