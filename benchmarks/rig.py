@@ -184,7 +184,7 @@ class Azure:
 
 @contextlib.contextmanager
 def local_azure():
-    with Azurite() as azurite, StandIn() as standin:
+    with Azurite(any_api_version=True) as azurite, StandIn() as standin:
         yield Azure(azurite, standin)
 
 

@@ -13,7 +13,9 @@ pytestmark = pytest.mark.usefixtures("azure")
 @pytest.fixture
 def stranger(azure, queue):
     """A producer that is not wakeq."""
-    with QueueClient.from_connection_string(os.environ["WAKEQ_STORAGE"], queue.name) as client:
+    with QueueClient.from_connection_string(
+        os.environ["WAKEQ_STORAGE"], queue.name, api_version="2024-08-04"
+    ) as client:
         client.create_queue()
         yield client
 

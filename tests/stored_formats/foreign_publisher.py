@@ -44,7 +44,7 @@ class ForeignPublisher:
             time_to_live=timedelta(seconds=120),
         )
         with (
-            ServiceBusClient.from_connection_string(self._bus) as client,
+            ServiceBusClient.from_connection_string(self._bus, api_version="2024-08-04") as client,
             client.get_topic_sender(self._topic) as sender,
         ):
             sender.send_messages(message, timeout=30)
@@ -53,11 +53,13 @@ class ForeignPublisher:
         for number in range(shard + 1):
             name = f"{self._queue}-shard-{number}" if number else self._queue
             with (
-                QueueClient.from_connection_string(self._storage, name) as queue,
+                QueueClient.from_connection_string(
+                    self._storage, name, api_version="2024-08-04"
+                ) as queue,
                 contextlib.suppress(ResourceExistsError),
             ):
                 queue.create_queue()
-        return QueueClient.from_connection_string(self._storage, name)
+        return QueueClient.from_connection_string(self._storage, name, api_version="2024-08-04")
 
     def _text(self, items):
         header = {"ids": list(items), "enqueued": time.time()}
@@ -72,7 +74,9 @@ class ForeignPublisher:
 
     def _upload(self, body):
         name = f"{self._queue}/{uuid.uuid4().hex}"
-        with ContainerClient.from_connection_string(self._storage, "wakeq-blobs") as container:
+        with ContainerClient.from_connection_string(
+            self._storage, "wakeq-blobs", api_version="2024-08-04"
+        ) as container:
             with contextlib.suppress(ResourceExistsError):
                 container.create_container()
             container.upload_blob(name, body)

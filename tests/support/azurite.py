@@ -46,12 +46,11 @@ def connection_string(queue_port, blob_port, table_port):
 class Azurite:
     """An empty account in memory, on free ports of 127.0.0.1.
 
-    With `check_api_version` it refuses versions that it does not know, as an account does. Other
-    clients than wakeq send their SDK's newest, so they need it off.
+    Like an account, it refuses API versions that it does not know, unless `any_api_version`.
     """
 
-    def __init__(self, check_api_version=False):
-        self._flags = [] if check_api_version else ["--skipApiVersionCheck"]
+    def __init__(self, any_api_version=False):
+        self._flags = ["--skipApiVersionCheck"] if any_api_version else []
 
     def __enter__(self):
         command = ["node", "-r", _PRELOAD, install(), "--disableTelemetry", "--silent"]
