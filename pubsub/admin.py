@@ -1,5 +1,6 @@
-"""Looks into queues and repairs them: depth, peeking, pausing, purging, dead letters, orphans."""
+"""Looks into queues and topics, and repairs them: depth, pausing, dead letters, subscribers."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,7 @@ from pubsub.queue_client import POISON, TIMEOUT, QueueClient
 from pubsub.settings import Options
 from pubsub.stores.base import MAX_MESSAGES_PER_READ, Message
 from pubsub.timers import Timer
+from pubsub.topics import LIVE_AFTER, Subscriber, Topic, list_topics, refuse_topic
 from pubsub.wire import Pack
 from triggers._runtime.blocking import BlockingClient, blocking
 from triggers._runtime.clock import Duration, seconds, wall_time
@@ -80,10 +82,23 @@ class Scheduled:
     next_tick: datetime | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class SubscriberState:
+    """A subscriber as it is stored, which leaves out its item type."""
+
+    name: str
+    queue: Subscriber[Any]
+    """Pass it to any other call, such as `dead_letters` or `remove_subscriber`."""
+    live: bool
+    """Whether it is sure to get every item that is published from now on."""
+    depth: Depth
+
+
 class AsyncAdmin(AsyncClient):
     """Takes the same settings as a publisher. With records off, it sees no timers and no pause.
 
-    Only `redrive` creates a queue, and only it, `pause` and `resume` use the bus.
+    Only `redrive` and `add_subscriber` create a queue, and only `redrive`, `pause` and `resume` use
+    the bus.
     """
 
     async def depth(self, queue: Queue[Any]) -> Depth:
@@ -114,6 +129,7 @@ class AsyncAdmin(AsyncClient):
         await self._connection().timers(queue, "Resuming a queue").set_paused(False)
 
     async def is_paused(self, queue: Queue[Any]) -> bool:
+        refuse_topic(queue, "be paused")
         if (connection := self._connection()).records:
             with contextlib.suppress(TableNotFound):
                 return (await connection.timers(queue).status()).paused
@@ -261,6 +277,62 @@ class AsyncAdmin(AsyncClient):
             await client.delete_blob(name)
         return len(orphans)
 
+    async def topics(self) -> list[Topic[Any]]:
+        """Every topic in the account that has a subscriber, by name."""
+        connection = self._connection()
+        try:
+            topics = await list_topics(connection.require_records("Listing topics"))
+        except TableNotFound:
+            return []
+        rows = await all_of([connection.subscribers(topic).rows() for topic in topics])
+        return [topic for topic, subscribers in zip(topics, rows, strict=True) if subscribers]
+
+    async def subscribers(self, topic: Topic[Any]) -> list[SubscriberState]:
+        """The topic's subscribers, by name, each with its depth."""
+        if not isinstance(topic, Topic):
+            raise TypeError(f"expected a Topic, not {type(topic).__name__}")
+        connection = self._connection()
+        try:
+            rows = await connection.subscribers(topic).rows()
+        except TableNotFound:
+            return []
+        now = await connection.now()
+
+        async def state(subscriber: Subscriber[Any], live_at: float | None) -> SubscriberState:
+            name, live = subscriber.subscriber_name, live_at is not None and live_at <= now
+            queue = topic.subscriber(name, shards=subscriber.shards)
+            return SubscriberState(name, queue, live, await self.depth(queue))
+
+        return await all_of([state(row.subscriber, row.live_at) for row in rows])
+
+    async def add_subscriber(self, subscriber: Subscriber[Any], *, wait: bool = True) -> float:
+        """Make it collect its topic's items, and wait until it is live. It is safe to repeat.
+
+        Returns the seconds that are left until it is live, which is 0 unless `wait` is false.
+        """
+        _check_subscriber(subscriber)
+        connection = self._connection()
+        client = connection.queue_client(subscriber)
+        live_in = await connection.subscribers(subscriber.topic).add(subscriber, client)
+        if not wait:
+            return live_in
+        await asyncio.sleep(live_in)
+        return 0
+
+    async def remove_subscriber(self, subscriber: Subscriber[Any], *, purge: bool = False) -> bool:
+        """Stop it from collecting items. Returns whether the topic had it.
+
+        What it has collected stays. With `purge`, this waits until every publisher knows, and then
+        deletes its items and dead letters. A listener that starts for it adds it again.
+        """
+        _check_subscriber(subscriber)
+        existed = await self._connection().subscribers(subscriber.topic).remove(subscriber)
+        if purge:
+            await asyncio.sleep(LIVE_AFTER)
+            await self.purge(subscriber)
+            await self.purge_dead(subscriber)
+        return existed
+
     def _existing(self, queue: Queue[Any]) -> QueueClient:
         return self._connection().queue_client(queue, only_existing=True)
 
@@ -361,6 +433,13 @@ def _with_fresh_attempts(pack: Pack, format: str) -> list[EncodedPack]:
     return fit(fresh)
 
 
+def _check_subscriber(subscriber: object) -> None:
+    if not isinstance(subscriber, Subscriber):
+        raise TypeError(
+            f'expected a subscriber such as topic.subscriber("billing"), not {subscriber!r}'
+        )
+
+
 def _check_limit(limit: int) -> None:
     if not (isinstance(limit, int) and limit >= 0):
         raise ValueError(f"limit must be a count of items, not {limit!r}")
@@ -396,3 +475,7 @@ class Admin(BlockingClient[AsyncAdmin]):
     redrive = blocking(AsyncAdmin.redrive)
     purge_dead = blocking(AsyncAdmin.purge_dead)
     clear_orphans = blocking(AsyncAdmin.clear_orphans)
+    topics = blocking(AsyncAdmin.topics)
+    subscribers = blocking(AsyncAdmin.subscribers)
+    add_subscriber = blocking(AsyncAdmin.add_subscriber)
+    remove_subscriber = blocking(AsyncAdmin.remove_subscriber)

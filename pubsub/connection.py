@@ -15,6 +15,7 @@ from pubsub.sender import Destination, Due, InQueue, Outage, Sender, SendTasks
 from pubsub.settings import Settings
 from pubsub.stores.base import MAX_VISIBILITY
 from pubsub.timers import LONGEST_WAIT_IN_QUEUE, StateChanges, Timers, TimerWriter
+from pubsub.topics import Subscribers, Topic, TopicSender, refuse_topic
 from pubsub.wire import Pack
 from triggers._runtime.clock import monotonic, wall_time
 from triggers._runtime.tasks import Tasks
@@ -34,7 +35,8 @@ class Connection:
         self.channel = Channel(self.bus) if self.bus else None
         self._send_tasks, self._outage = SendTasks(), Outage()
         self._opening = Tasks()
-        self._senders: dict[tuple[str, int, str, int | str], Sender] = {}
+        self._senders: dict[tuple[object, ...], Sender] = {}
+        self._subscribers: dict[str, Subscribers] = {}
         self._max_senders = 64
         self._pacers: defaultdict[str, Pacer] = defaultdict(Pacer)
 
@@ -46,6 +48,7 @@ class Connection:
     def queue_client(self, queue: Queue[Any], *, only_existing: bool = False) -> QueueClient:
         """With `only_existing`, a missing queue is not created, and reads as empty."""
         require_queue(queue)
+        refuse_topic(queue, "be listened to, looked into or managed")
         missing: OnMissing = "create" if self.settings.create else "raise"
         missing = "empty" if only_existing else missing
         pacer = self._pacers[queue.name]
@@ -66,12 +69,22 @@ class Connection:
         changes = self._sender(queue, "changes", lambda: StateChanges(client))
         return Timers(records, client, self.sender(queue), changes)
 
+    def subscribers(self, topic: Topic[Any]) -> Subscribers:
+        """The topic's rows. Refuses the topic if records are off."""
+        if topic.name not in self._subscribers:
+            records = self.require_records(f"Topic {topic.name!r}")
+            self._subscribers[topic.name] = Subscribers(records, topic.name, self._send_tasks)
+        return self._subscribers[topic.name]
+
     def is_timer(self, wait: float) -> bool:
         """Whether a wait of so many seconds leaves the queue and becomes a timer."""
         return wait > LONGEST_WAIT_IN_QUEUE and self.records is not None
 
     def sender(self, queue: Queue[Any], delay: int = 0) -> Sender:
         """The sender for items with this delay. All of a queue's timers share one."""
+        if isinstance(queue, Topic):
+            kind = "timers" if self.is_timer(delay) else delay
+            return self._topic_sender(queue, kind, lambda one: self.sender(one, delay))
         if (records := self.records) and self.is_timer(delay):
             return self._sender(
                 queue, "timers", lambda: TimerWriter(records, self.queue_client(queue))
@@ -89,9 +102,16 @@ class Connection:
         if due.at is None or self.is_timer(due.delay):
             return sender
         until = monotonic() + due.delay
-        return self._sender(
-            queue, f"until {until}", lambda: InQueue(self.queue_client(queue), due.delay, until)
-        )
+        kind = f"until {until}"
+
+        def sender_for(one: Queue[Any]) -> Sender:
+            return self._sender(
+                one, kind, lambda: InQueue(self.queue_client(one), due.delay, until)
+            )
+
+        if isinstance(queue, Topic):
+            return self._topic_sender(queue, kind, sender_for)
+        return sender_for(queue)
 
     async def now(self) -> float:
         """The store's time. Only records reveal it, so without them it is this machine's."""
@@ -120,6 +140,17 @@ class Connection:
             account = self.settings.storage.account
             self._senders[key] = Sender(
                 queue, destination(), self.channel, self._send_tasks, self._outage, account
+            )
+        return self._senders[key]
+
+    def _topic_sender(
+        self, topic: Topic[Any], kind: int | str, sender_for: Callable[[Queue[Any]], Sender]
+    ) -> Sender:
+        key = topic.name, topic.allow_no_subscribers, kind
+        if key not in self._senders:
+            self._drop_idle_senders()
+            self._senders[key] = TopicSender(
+                topic, self.subscribers(topic), sender_for, self._send_tasks, self._outage
             )
         return self._senders[key]
 

@@ -67,7 +67,7 @@ class Due(NamedTuple):
 NOW = Due()
 
 
-class _QueuedPack(NamedTuple):
+class QueuedPack(NamedTuple):
     pack: Pack
     due: Due
     size: int
@@ -152,7 +152,7 @@ class Sender:
         self._channel, self._tasks, self.outage = channel, tasks, outage
         self._queue, self._account, self._destination = queue, account, destination
 
-        self._queued: deque[_QueuedPack] = deque()
+        self._queued: deque[QueuedPack] = deque()
         self._shared_puts = 0
         self._shared_put_starting = False
         self._put_numbers = itertools.count(rng.randrange(self._queue.shards))
@@ -169,12 +169,12 @@ class Sender:
 
         A queue with a bare format gets the items without their headers.
         """
-        await self._wait_for_trigger(await self.store(pack), math.inf)
+        await self.wait_for_trigger(await self.store(pack))
 
     async def resend(self, packs: list[EncodedPack], due: Due) -> None:
         """Like `send`, for messages that are stored just as they are, with all their counters."""
         latest, _ = max(await all_of([self.put(encoded, due) for encoded in packs]))
-        await self._wait_for_trigger(latest, math.inf)
+        await self.wait_for_trigger(latest)
 
     # Storing
 
@@ -184,13 +184,13 @@ class Sender:
         if pack.blob or size > _MAX_SHARED_BYTES or b"\n" in pack.bodies[0]:
             return self._tasks.start_put(lambda: self._put_pack(pack, due))
         result: asyncio.Future[Stored] = self._tasks.new_result()
-        self._queued.append(_QueuedPack(pack, due, size, result))
+        self._queued.append(QueuedPack(pack, due, size, result))
         self._start_shared_put()
         return result
 
     def put(self, encoded: EncodedPack, due: Due = NOW) -> asyncio.Future[tuple[Stored, str]]:
         """Start to store one message as it is, and then to cover it. Also gives its id."""
-        return self._tasks.start_put(lambda: self._put(encoded, due))
+        return self._tasks.start_put(lambda: self.put_now(encoded, due))
 
     def _start_shared_put(self) -> None:
         if self._queued and not self._shared_put_starting and self._shared_puts < _MAX_SHARED_PUTS:
@@ -200,7 +200,7 @@ class Sender:
 
     async def _put_queued(self) -> None:
         self._shared_put_starting = False
-        by_due: defaultdict[Due, list[_QueuedPack]] = defaultdict(list)
+        by_due: defaultdict[Due, list[QueuedPack]] = defaultdict(list)
         for queued in self._take_batch():
             by_due[queued.due].append(queued)
         self._start_shared_put()
@@ -210,11 +210,11 @@ class Sender:
             self._shared_puts -= 1
         self._start_shared_put()
 
-    async def _put_merged(self, batch: list[_QueuedPack], due: Due) -> None:
+    async def _put_merged(self, batch: list[QueuedPack], due: Due) -> None:
         pack = _merge([queued.pack for queued in batch])
-        await _resolve([queued.result for queued in batch], lambda: self._put_pack(pack, due))
+        await resolve([queued.result for queued in batch], lambda: self._put_pack(pack, due))
 
-    def _take_batch(self) -> list[_QueuedPack]:
+    def _take_batch(self) -> list[QueuedPack]:
         batch = [self._queued.popleft()]
         items, size = len(batch[0].pack.ids), batch[0].size
         while self._queued and self._queue.format == "wakeq":
@@ -229,12 +229,14 @@ class Sender:
 
     async def _put_pack(self, pack: Pack, due: Due) -> Stored:
         pack.delay = due.delay
-        puts = await all_of([self._put(encoded, due) for encoded in fit(pack, self._queue.format)])
+        messages = fit(pack, self._queue.format)
+        puts = await all_of([self.put_now(encoded, due) for encoded in messages])
         # Whatever covers the latest message covers those before it.
         latest, _ = max(puts)
         return latest
 
-    async def _put(self, encoded: EncodedPack, due: Due) -> tuple[Stored, str]:
+    async def put_now(self, encoded: EncodedPack, due: Due) -> tuple[Stored, str]:
+        """`put`, for a caller that is one of the `SendTasks` already."""
         shard = next(self._put_numbers) % self._queue.shards
         try:
             message_id, due_at = await self._destination.put(
@@ -255,7 +257,7 @@ class Sender:
         """Raises `NotAnnounced` if the time runs out. The trigger is still tried after that."""
         report = on_uncovered.get()
         try:
-            await self._wait_for_trigger(
+            await self.wait_for_trigger(
                 stored, _HANDLER_TRIGGER_TIMEOUT if report else TRIGGER_TIMEOUT
             )
         except NotAnnounced:
@@ -263,7 +265,7 @@ class Sender:
                 raise
             report(self._when_covered(stored))
 
-    async def _wait_for_trigger(self, stored: Stored, timeout: float) -> None:
+    async def wait_for_trigger(self, stored: Stored, timeout: float = math.inf) -> None:
         """The time counts from the start of an outage, so only its first publishes wait."""
         began = monotonic()
         while self._channel and not self._cover.covers(stored):
@@ -284,7 +286,7 @@ class Sender:
 
         async def wait() -> None:
             try:
-                await self._wait_for_trigger(stored, math.inf)
+                await self.wait_for_trigger(stored)
             except NotAnnounced as error:
                 covered.set_exception(error)
             else:
@@ -407,7 +409,7 @@ class SendTasks:
 
     def start_put(self, put: Callable[[], Awaitable[R]]) -> asyncio.Future[R]:
         result: asyncio.Future[R] = self.new_result()
-        self.puts.spawn(_resolve([result], put))
+        self.puts.spawn(resolve([result], put))
         return result
 
     async def close(self, bus_refuses: Callable[[], bool]) -> None:
@@ -438,7 +440,8 @@ class SendTasks:
             result.exception()  # Its caller may be gone, and asyncio logs an error nobody has read.
 
 
-async def _resolve(results: list[asyncio.Future[R]], put: Callable[[], Awaitable[R]]) -> None:
+async def resolve(results: list[asyncio.Future[R]], put: Callable[[], Awaitable[R]]) -> None:
+    """Give each of `results` what `put` returns or raises."""
     try:
         value = await put()
     except Exception as error:
