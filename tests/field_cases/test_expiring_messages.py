@@ -127,7 +127,7 @@ async def test_a_message_on_azurite_is_retried_after_it_would_have_expired(
             raise Retry(after=5)
 
     with QueueClient.from_connection_string(
-        azurite.connection_string, queue_name, api_version="2021-02-12", api_version="2024-08-04"
+        azurite.connection_string, queue_name, api_version="2021-02-12"
     ) as producer:
         producer.create_queue()
         serving = asyncio.create_task(app.serve())
