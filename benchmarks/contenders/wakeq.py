@@ -108,6 +108,9 @@ class GatedStorage:
         self._storage, self.account = storage, storage.account
         self.gate, self.last_delete = asyncio.Event(), 0.0
 
+    def connect_records(self, *, create=True):
+        return self._storage.connect_records(create=create)
+
     def connect(self, *, create=True):
         queues, blobs = self._storage.connect(create=create)
         lease, delete = queues.lease, queues.delete
