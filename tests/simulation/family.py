@@ -40,6 +40,9 @@ class Family:
         """Whether something is due that excuses this request from a sleeping listener."""
         return False
 
+    def on_listener_request(self, process, verb, name):
+        """A listener makes a request of storage, whatever state it reports."""
+
     def check_at_end(self):
         """Called once the work is done and every listener has slept for a while."""
 

@@ -33,6 +33,9 @@ class Process:
 class ProcessLoop(VirtualLoop):
     """Has no I/O and no threads. Timers that are due together fire in the order they were set."""
 
+    can_be_suspended = True
+    """A family that pauses no process may turn this off, which makes long waits free."""
+
     def __init__(self):
         self.process = None
         """Whose callback is running; None for the world outside all processes."""

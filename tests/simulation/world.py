@@ -5,7 +5,9 @@ import logging
 import math
 import random
 from collections import Counter
+from types import SimpleNamespace
 from typing import NamedTuple
+from unittest.mock import patch
 
 from pubsub import AsyncPublisher
 from tests.simulation.bus import FaultyBus
@@ -67,7 +69,7 @@ class World:
 
     def run(self, make_family):
         backoff.rng.seed(self.seed)
-        with _logging_to(self), contextlib.closing(self.loop):
+        with _logging_to(self), _seeded_ids(self.seed), contextlib.closing(self.loop):
             self.family = self.storage.observer = make_family(self, random.Random(self.seed))
             self.loop.outside(0, self._check_progress)
             self.loop.run_until_complete(self._result)
@@ -187,6 +189,7 @@ class World:
         self.tally["requests"] += 1
         if process.name not in self._listener_makers:
             return
+        self.family.on_listener_request(process, verb, name)
         queues = self._queues_of(process)
         # A handler of any queue may publish, or use records.
         if not verb.startswith(("put", "create", "records")):
@@ -314,6 +317,12 @@ class World:
             self.loop.pause(process, fault.lasts, suspend=fault.kind == "suspend")
         elif link := self._topic.get(process):
             link.sever(fault.lasts, noticed=fault.kind == "drop link")
+
+
+def _seeded_ids(seed):
+    """Ids decide the order of rows, so a run can be replayed only if they repeat."""
+    ids = random.Random(f"ids {seed}")
+    return patch("pubsub.packing.os", SimpleNamespace(urandom=ids.randbytes))
 
 
 @contextlib.contextmanager

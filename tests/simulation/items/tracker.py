@@ -6,10 +6,12 @@ from typing import NamedTuple
 import orjson
 
 from pubsub import wire
-from pubsub.stores.base import Message
+from pubsub.stores.base import Message, Row
+from pubsub.timers import Timer
 from tests.simulation.family import Family
 from tests.simulation.items.scenario import Item
 from tests.simulation.loop import Process
+from tests.simulation.storage import at_once
 
 INPUT, OUTPUT = "jobs", "results"
 _MOST_BLAMES = 6
@@ -67,6 +69,7 @@ class ItemTracker(Family):
             for name in [output_of(item.name) for item in scenario.items]:
                 self.items[name] = TrackedItem(Item(name), OUTPUT)
         self.messages = {}
+        """By a message's id, or by the key of the timer that holds it."""
 
     def unfinished(self):
         # A publish that raised may have stored its item, and a publisher that lives covers it.
@@ -137,6 +140,20 @@ class ItemTracker(Family):
         self._replace(message_id, None)
 
     on_expire = on_delete
+
+    def on_commit(self, process, partition, writes):
+        """A claim moves a timer to a new row, so new rows are counted before deleted ones."""
+        rows = [write for write in writes if write.key.startswith("timer:")]
+        for write in sorted(rows, key=lambda write: write.data is None):
+            self.messages.setdefault(write.key, _TrackedMessage())
+            self._replace(write.key, self._pack_of_timer(partition, write))
+
+    def _pack_of_timer(self, partition, write):
+        data, timer = write.data, Timer.read(Row(write.key, write.data or b"", ""))
+        if data is not None and timer.form == "long":
+            row = at_once(self.world.storage.records.get(partition, f"message:{timer.id}"))
+            data = row and row.data
+        return _decode(data.decode()) if data else None
 
     def _has_no_listener(self, one):
         return not self.world.is_served(one.queue)
