@@ -10,7 +10,7 @@ from tests.cli.command import Running, wakeq, wakeq_json
 from tests.support.waiting import wait_until
 from triggers import CloudQueueWorkDetectedTriggerEvent, LinkDown, LinkUp, Unavailable
 from triggers._runtime.clock import monotonic
-from wakeq.cli.top import DepthMonitor
+from wakeq.monitor import DepthMonitor
 
 
 def trigger(**fields):

@@ -43,6 +43,7 @@ _COMMANDS = {
     "purge": _Command("queues", "Delete a queue's messages and timers, but not its dead letters."),
     "clear-orphans": _Command("queues", "Delete the blobs that a crash or a purge left behind."),
     "top": _Command("top", "Watch depths, dead letters and triggers, live."),
+    "ui": _Command("ui", "Serve a dashboard, to see queues and repair them."),
     "doctor": _Command("doctor", "Check settings and rights, and name each failure's fix."),
     "provision": _Command(
         "provision", "Create what create=False needs, and print the least roles."

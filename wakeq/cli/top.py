@@ -2,32 +2,20 @@
 
 import asyncio
 import contextlib
-import math
-import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
-from pydantic import BaseModel
 from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
-from listener.options import ReadOptions
-from listener.rules.wake import Found, State, Step, Wake
 from pubsub import AsyncAdmin, Depth, Queue
-from pubsub.connection import Connection
 from pubsub.settings import Settings, read_settings
-from triggers import CloudQueueWorkDetectedTriggerEvent, LinkDown, LinkUp, Unavailable
-from triggers._runtime.backoff import Backoff
-from triggers._runtime.clock import monotonic
 from triggers._runtime.lifecycle import Lifecycle, run_until_signalled
-from triggers._runtime.tasks import Signal, Tasks, all_of
+from triggers._runtime.tasks import Tasks, all_of
 from triggers._runtime.text import printable
-from triggers.observers import ObserverSet
-from triggers.router import TriggerRouter, WakeEvent
 from wakeq.cli import output
 from wakeq.cli.shared import (
     FIRST_ANSWER,
@@ -39,6 +27,7 @@ from wakeq.cli.shared import (
     require_scheduled,
     require_store,
 )
+from wakeq.monitor import AccountMonitor
 
 _FRAME = 0.1
 _FIGURES = {
@@ -49,9 +38,6 @@ _FIGURES = {
     "shards": ">Shards",
 }
 _DEPTH_HEADINGS = ["Queue", *_FIGURES.values()]
-_SHORTEST_WAIT, _LONGEST_WAIT = 1.0, 8.0  # Seconds between the counts of one queue.
-_READ_OPTIONS = ReadOptions(idle=Backoff(_SHORTEST_WAIT, _LONGEST_WAIT))
-_TIMER_SLACK = 0.001  # A timer may fire slightly early.
 
 
 def top(
@@ -111,80 +97,11 @@ async def _depth_of_existing(admin: AsyncAdmin, name: str, settings: Settings) -
     return await admin.depth(Queue(name))
 
 
-class DepthMonitor:
-    """Keeps one queue's depth up to date. It wakes and sleeps by a listener's rule."""
-
-    def __init__(self, admin: AsyncAdmin, queue: Queue[Any], on_change: Callable[[], None]) -> None:
-        self._admin, self._queue, self._on_change = admin, queue, on_change
-        self._wake = Wake(_READ_OPTIONS, 1, lease=_LONGEST_WAIT, poll=None, now=monotonic())
-        self._woken = Signal()
-        self.depth: Depth | None = None
-        self.problem = ""
-        self.triggers = 0
-        self.latest_trigger = "-"
-
-    @property
-    def at_rest(self) -> bool:
-        return self._wake.state is State.ASLEEP
-
-    def on_event(self, event: WakeEvent, at: float) -> None:
-        if isinstance(event, LinkUp):
-            self._wake.link_up(at)
-        elif isinstance(event, LinkDown):
-            self._wake.link_down(at)
-        else:
-            self.triggers += 1
-            self.latest_trigger = time.strftime("%H:%M:%S")
-            # A timer is deleted just after its message's trigger, so count a little later too.
-            cover = max(event.cover, _SHORTEST_WAIT if self.depth and self.depth.timers else 0)
-            # Changed records wake no listener, but they do change the depth.
-            as_work = {"cover": cover, "timer_in": None, "state_changed": False}
-            self._wake.trigger(event.model_copy(update=as_work), at)
-            self._wake.start(at)  # Delayed work is part of the depth, so count that at once too.
-        self._woken.notify()
-
-    async def run(self) -> None:
-        wake = self._wake
-        while True:
-            # A listener would read here. Reporting every read as empty leaves only the counts.
-            while wake.to_read:
-                wake.end_read(wake.begin_read(monotonic()), Found.NOTHING, monotonic())
-            if wake.state is State.WORKING:
-                wake.workers_left()
-            step = wake.step(monotonic())
-            if step is Step.COUNT:
-                await all_of([self._count(), asyncio.sleep(_SHORTEST_WAIT)])
-            elif step is not Step.READ:
-                await self._woken.wait(step + _TIMER_SLACK if step < math.inf else None)
-
-    async def _count(self) -> None:
-        request = self._wake.begin_count(monotonic())
-        try:
-            depth = await self._admin.depth(self._queue)
-        except Unavailable as error:
-            self.problem = str(error)
-            self._wake.end_count(request, None, monotonic())
-        else:
-            # Timers, and a paused queue that has stopped changing, wait for their next trigger.
-            changed = depth != self.depth
-            moving = depth.messages - depth.timers if changed or not depth.paused else 0
-            self._wake.end_count(request, [moving], monotonic())
-            if moving and changed:
-                self._wake.start(monotonic())  # Do not back off while the depth is changing.
-            self.depth, self.problem = depth, ""
-        self._on_change()
-
-
 class TopView:
-    """Follows the bus, keeps a `DepthMonitor` for each queue, and draws them at each change."""
+    """Draws what an `AccountMonitor` knows, at each change."""
 
     def __init__(self, settings: Settings, queues: list[str], *, as_json: bool) -> None:
         self._settings, self._named_queues, self._as_json = settings, queues, as_json
-        self._monitors: dict[str, DepthMonitor] = {}
-        self._requests: Counter[str] = Counter()
-        self._link = "connecting" if settings.bus else "none"
-        self._link_problem = ""
-        self._link_up_at = -math.inf
         self._stale = asyncio.Event()
         self._lifecycle = Lifecycle()
         self._tasks = Tasks(self._lifecycle.fail)
@@ -193,44 +110,21 @@ class TopView:
         self._lifecycle.stop()
 
     async def serve(self) -> None:
-        connection = Connection(self._settings, self._requests)
-        self._admin = AsyncAdmin.borrowing(connection)
-        router = TriggerRouter(connection.bus, ObserverSet(), self._lifecycle.fail, self._on_event)
+        self._monitor = AccountMonitor(
+            self._settings,
+            lambda queue: self._stale.set(),
+            self._lifecycle.fail,
+            discover=not self._named_queues,
+        )
         try:
             self._tasks.spawn(self._keep_drawing())
             for name in self._named_queues:
-                self._add_queue(name)
-            router.start()
+                self._monitor.add(Queue(name))
             await self._lifecycle.wait()
         finally:
-            await router.close()
             await self._tasks.cancel()
-            await connection.close()
+            await self._monitor.close()
         self._lifecycle.raise_failure()
-
-    def _add_queue(self, name: str) -> None:
-        monitor = self._monitors[name] = DepthMonitor(self._admin, Queue(name), self._stale.set)
-        if self._link == "up":
-            monitor.on_event(LinkUp(), self._link_up_at)
-        self._tasks.spawn(monitor.run())
-
-    def _on_event(self, event: BaseModel) -> None:
-        if isinstance(event, CloudQueueWorkDetectedTriggerEvent):
-            if event.storage_account != self._settings.storage.account:
-                return
-            if not self._named_queues and event.queue_name not in self._monitors:
-                with contextlib.suppress(ValueError):  # A trigger may hold an invalid queue name.
-                    self._add_queue(Queue(event.queue_name).name)
-            if monitor := self._monitors.get(event.queue_name):
-                monitor.on_event(event, monotonic())
-        elif isinstance(event, LinkUp | LinkDown):
-            if isinstance(event, LinkUp):
-                self._link, self._link_problem, self._link_up_at = "up", "", monotonic()
-            else:
-                self._link, self._link_problem = "down", event.reason
-            for monitor in self._monitors.values():
-                monitor.on_event(event, monotonic())
-        self._stale.set()
 
     async def _keep_drawing(self) -> None:
         with self._screen() as draw:
@@ -255,7 +149,7 @@ class TopView:
             if snapshot != printed:
                 printed = snapshot
                 if self._as_json:
-                    output.print_json(snapshot | {"requests": self._requests.total()})
+                    output.print_json(snapshot | {"requests": self._monitor.admin.requests})
                 else:
                     console.print(self._render(), "")
 
@@ -266,11 +160,12 @@ class TopView:
             {"queue": name}
             | (asdict(monitor.depth) if monitor.depth else {})
             | {"triggers": monitor.triggers, "at_rest": monitor.at_rest}
-            for name, monitor in sorted(self._monitors.items())
+            for name, monitor in sorted(self._monitor.queues.items())
         ]
-        reported = [self._link_problem, *(each.problem for each in self._monitors.values())]
+        reported = [self._monitor.link_problem]
+        reported += [each.problem for each in self._monitor.queues.values()]
         problems = [problem for problem in reported if problem]
-        return {"link": self._link, "problems": problems, "queues": queues}
+        return {"link": self._monitor.link, "problems": problems, "queues": queues}
 
     def _render(self) -> Group:
         snapshot = self._snapshot()
@@ -279,8 +174,8 @@ class TopView:
             "connecting": Text("connecting to the bus", "yellow"),
             "down": Text("the bus link is down: polling", "red"),
             "none": Text("no bus: polling", "yellow"),
-        }[self._link]
-        requests = counted(self._requests.total(), "storage request")
+        }[self._monitor.link]
+        requests = counted(self._monitor.admin.requests, "storage request")
         heading = Text.assemble(
             (self._settings.storage.account, "bold"), "  ", link, f"  {requests}"
         )
@@ -288,7 +183,7 @@ class TopView:
             [
                 *_depth_cells(row),
                 row["triggers"],
-                self._monitors[row["queue"]].latest_trigger,
+                self._monitor.queues[row["queue"]].latest_trigger,
                 Text("at rest", "dim") if row["at_rest"] else "running",
             ]
             for row in snapshot["queues"]
