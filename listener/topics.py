@@ -1,4 +1,4 @@
-"""Adds a subscriber to its topic when its listener starts, and says when it is live."""
+"""What a listener does for topics: it adds its subscribers, and says when each is live."""
 
 import asyncio
 from typing import Any
@@ -7,7 +7,7 @@ from listener.consumer import Consumer
 from listener.features import QueueFeature
 from pubsub.connection import Connection
 from pubsub.errors import StorageFull
-from pubsub.topics import Subscriber, Topic
+from pubsub.topics import Subscriber, Subscribers, Topic
 from triggers._runtime.backoff import Backoff
 from triggers._runtime.log import get_logger
 from triggers._runtime.tasks import OnError, Tasks
@@ -20,12 +20,36 @@ _AFTER_FAILURE = Backoff(0.25, 5)
 
 
 def features_for(consumer: Consumer, on_error: OnError) -> list[QueueFeature]:
-    handler = consumer.chain.handler
+    """Refuses a subscriber, or a topic as `output`, if records are off."""
+    connection, handler = consumer.connection, consumer.chain.handler
+    features: list[QueueFeature] = []
     if handler and isinstance(handler.output, Topic):
-        consumer.connection.subscribers(handler.output)  # Refuses it now if records are off.
+        features.append(TopicOutput(connection.subscribers(handler.output)))
     if isinstance(consumer.queue, Subscriber):
-        return [Registration(consumer.connection, consumer.queue, on_error)]
-    return []
+        features.append(Registration(connection, consumer.queue, on_error))
+    return features
+
+
+class TopicOutput(QueueFeature):
+    """Keeps outputs that wait for a first subscriber from holding up a shutdown."""
+
+    def __init__(self, subscribers: Subscribers) -> None:
+        self._subscribers = subscribers
+
+    def start(self) -> None:
+        pass
+
+    def on_event(self, event: WakeEvent) -> None:
+        pass
+
+    def is_busy(self) -> bool:
+        return False
+
+    async def catch_up(self) -> None:
+        pass
+
+    async def close(self) -> None:
+        self._subscribers.stop_waiting.set()
 
 
 class Registration(QueueFeature):

@@ -266,7 +266,7 @@ class Sender:
             report(self._when_covered(stored))
 
     async def wait_for_trigger(self, stored: Stored, timeout: float = math.inf) -> None:
-        """The time counts from the start of an outage, so only its first publishes wait."""
+        """`timeout` counts from the start of an outage, so only its first publishes wait."""
         began = monotonic()
         while self._channel and not self._cover.covers(stored):
             left = min(began, self.outage.since) + timeout - monotonic()

@@ -196,6 +196,8 @@ class Subscribers:
         self._partition = f"{_TOPICS}:{name}"
         self._cached: list[Subscriber[Any]] = []
         self._reading: asyncio.Future[None] | None = None
+        self.stop_waiting = asyncio.Event()
+        """A listener sets it at shutdown, for outputs that wait for a first subscriber."""
         self.forget()
 
     async def rows(self) -> list[SubscriberRow]:
@@ -329,19 +331,22 @@ class TopicSender(Sender):
     ) -> None:
         fan_out = _FanOut(topic, subscribers, sender_for)
         super().__init__(topic, fan_out, None, tasks, outage, "")
-        self._latest, self._is_waiting = fan_out.latest, False
+        self._subscribers, self._latest, self._is_waiting = subscribers, fan_out.latest, False
 
     async def send(self, pack: Pack) -> None:
         """For a handler's outputs. It also waits for a first subscriber, so their input is kept."""
-        tries = 0
+        tries, stop_waiting = 0, self._subscribers.stop_waiting
         while True:
             try:
                 await super().send(pack)
             except NoSubscribers as error:
+                if stop_waiting.is_set():
+                    raise Unavailable(str(error)) from error
                 if not self._is_waiting:
                     log.warning("Outputs wait, and so do their inputs: %s", error)
                 self._is_waiting, tries = True, tries + 1
-                await asyncio.sleep(_WHILE_NO_SUBSCRIBER.delay(tries))
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(stop_waiting.wait(), _WHILE_NO_SUBSCRIBER.delay(tries))
             except SubscribersFailed as error:
                 # A listener rides out an outage, and stops for what waiting will not mend.
                 causes = error.failed.values()

@@ -28,12 +28,13 @@ from listener.app import Listener
 from pubsub import tracing
 from pubsub.errors import InvalidItem
 from pubsub.headers import Headers, check_headers, with_trace
-from pubsub.packing import EncodedPack, Packer, fit, new_id
+from pubsub.packing import EncodedPack, Packer, new_id
 from pubsub.publisher import AsyncPublisher, HeadersFunction
 from pubsub.queue import Queue, require_queue
 from pubsub.sender import Due
 from pubsub.settings import Options, check_names
 from pubsub.stores.base import MAX_VISIBILITY
+from pubsub.topics import Topic
 from pubsub.wire import Pack
 from triggers._runtime.backoff import Backoff
 from triggers._runtime.clock import Duration, monotonic, seconds, wall_clock, wall_time
@@ -87,7 +88,11 @@ class Row(NamedTuple):
 
 def _write_destination(queue: Queue[Any]) -> str:
     """All that a sender needs, since the listener that recovers a row may not know its queue."""
-    fields = {"queue": queue.name, "shards": queue.shards, "format": queue.format}
+    fields: dict[str, object]
+    if isinstance(queue, Topic):
+        fields = {"topic": queue.name, "allow_no_subscribers": queue.allow_no_subscribers}
+    else:
+        fields = {"queue": queue.name, "shards": queue.shards, "format": queue.format}
     return orjson.dumps(fields).decode()
 
 
@@ -95,6 +100,8 @@ def _read_destination(text: str) -> Queue[Any]:
     match orjson.loads(text):
         case {"queue": name, "shards": shards, "format": format}:
             return Queue(name, shards=shards, format=format)
+        case {"topic": name, "allow_no_subscribers": allow}:
+            return Topic(name, allow_no_subscribers=allow)
     raise ValueError("its destination is of a kind that needs a later wakeq")
 
 
@@ -328,6 +335,8 @@ class OutboxCore:
     ) -> Packer[T]:
         wait = math.ceil(seconds(delay, "delay", most=MAX_VISIBILITY))
         relay = self._relay()
+        if isinstance(queue, Topic):
+            relay.connection.require_records(f"Topic {queue.name!r}")
         if self._headers_function and (own := self._headers_function()) is not None:
             given = own if given is None else {**check_headers(own), **check_headers(given)}
         headers = with_trace(relay.publisher._gather_headers(queue, given), trace)
@@ -452,10 +461,7 @@ class _Relay:
     async def _send(self, row: Row) -> None:
         pack, queue = _read_pack(row), _read_destination(row.destination)
         sender = self.connection.sender(queue, pack.delay)
-        if pack.delay:  # All of a queue's timers share a sender, which must be told the delay.
-            await sender.resend(fit(pack, queue.format), Due(pack.delay))
-        else:
-            await sender.send(pack)
+        await sender.wait_for_trigger(await sender.store(pack, Due(pack.delay)))
 
     async def _delete_sent(self) -> None:
         while self._sent:

@@ -302,3 +302,21 @@ def test_a_harness_publishes_to_its_apps_subscribers():
         harness.publish(orders, 1)
         harness.drain()
     assert items(runs["billing"]) == items(runs["mail"]) == [1]
+
+
+@virtual
+async def test_an_output_with_no_subscriber_holds_up_no_shutdown_and_keeps_its_input(world):
+    app, inputs = world.listener(), Queue("inputs", int)
+
+    @app.on(inputs, output=orders)
+    async def forward(item):
+        return item
+
+    await world.publisher.publish(inputs, 5)
+    served = world.serve(app)
+    await asyncio.sleep(60)
+    app.stop()
+    await asyncio.wait_for(served, 2)
+    runs = await serving(world, billing)
+    await world.start(app)
+    await until(lambda: items(runs["billing"]) == [5], 120)
