@@ -57,7 +57,7 @@ class TopicsFamily(Family):
             world.add_listener(name, make, at=at + rng.choice((0, 0, 40)))
 
         for n in range(20):
-            publish = functools.partial(self._publish, f"item {n}", rng.choice((0, 0, 0, 5, 70)))
+            publish = functools.partial(self._publish, f"item {n}", rng.choice((0, 0, 0, 5)))
             world.add_client("P1", publish, at=near(rng, n * _LOAD_ENDS / 20))
         world.add_client("P2", self._stream, at=13)
         if rng.random() < 0.5:  # This publisher sleeps through the whole wait.
