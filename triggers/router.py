@@ -135,6 +135,9 @@ class TriggerRouter:
             self._dispatch(LinkDown(reason="the subscription is being widened"))
 
     async def _wait_for_change(self) -> None:
+        if not getattr(asyncio.get_running_loop(), "can_be_suspended", True):
+            await self.observers.changed.wait()
+            return
         began = monotonic(), wall_time()
         await self.observers.changed.wait(_PAUSE_CHECK_INTERVAL)
         # A wait that ends far too late means that the process was stopped or its machine was
