@@ -12,8 +12,10 @@ from collections import Counter
 
 from pydantic import BaseModel
 
+import pubsub.connection
 from listener import Delivery, Listener, Retry
 from pubsub import Publisher, PublishError, Queue
+from pubsub.timers import Timers
 from tests.support.processes import attend, record
 
 TIMEOUT = 1
@@ -24,6 +26,7 @@ class Job(BaseModel):
     account: int
     seconds: float = 0
     fails_once: bool = False
+    retry_after: int | None = None
     padding: str = ""
 
 
@@ -39,7 +42,20 @@ BUSY_QUEUES = [blocking, awaiting, batched, serial, timed]
 QUEUES = dict.fromkeys(BUSY_QUEUES, 4) | {rare: 1}
 
 
-def listen(lease):
+def _use_timers(longest_wait_in_queue):
+    """Shorten the 60 s past which a wait becomes a timer, and record each timer that fires."""
+    pubsub.connection.LONGEST_WAIT_IN_QUEUE = longest_wait_in_queue
+    message_of = Timers.message_of
+
+    async def recorded(timers, timer):
+        record("fired", timer.id)
+        return await message_of(timers, timer)
+
+    Timers.message_of = recorded
+
+
+def listen(lease, longest_wait_in_queue):
+    _use_timers(longest_wait_in_queue)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     app, accounts = Listener(max_idle=0.2), _RunningAccounts()
     options = {"lease": lease, "concurrency": 8, "retry_delay": 1}
@@ -84,7 +100,7 @@ def listen(lease):
 def _finish(jobs, deliveries):
     for job, delivery in zip(jobs, deliveries, strict=True):
         if job.fails_once and delivery.attempt == 1:
-            raise Retry("as planned")
+            raise Retry("as planned", after=job.retry_after)
     for job in jobs:
         record("handled", job.key)
 
@@ -108,12 +124,13 @@ class _RunningAccounts:
                 self._counts[job.account] -= 1
 
 
-def publish(seed, delays, largest_call):
+def publish(seed, delays, largest_call, longest_wait_in_queue):
     """Records an item as acknowledged only after its call has returned."""
+    _use_timers(longest_wait_in_queue)
     rng, parent, numbers = random.Random(seed), os.getppid(), itertools.count()
 
     def call(queue, size, delay=0):
-        jobs = [_job(f"{queue.name}/{seed}-{next(numbers)}", rng) for _ in range(size)]
+        jobs = [_job(f"{queue.name}/{seed}-{next(numbers)}", rng, delays) for _ in range(size)]
         try:
             if size == 1:
                 publisher.publish(queue, jobs[0], delay=delay)
@@ -126,20 +143,21 @@ def publish(seed, delays, largest_call):
 
     with Publisher() as publisher:
         record("ready")
-        # Chance alone would leave some kinds of handler out of a short run.
+        # Chance alone would leave some kinds of handler, or timers, out of a short run.
         for queue in BUSY_QUEUES:
-            call(queue, 50)
+            call(queue, 50, max(delays) if queue is awaiting else 0)
         while os.getppid() == parent:
             (queue,) = rng.choices(list(QUEUES), list(QUEUES.values()))
             call(queue, rng.choice([1, 1, 3, 50, largest_call]), rng.choice([0] * 8 + delays))
             time.sleep(rng.expovariate(8))
 
 
-def _job(key, rng):
+def _job(key, rng, delays):
     return Job(
         key=key,
         account=rng.randrange(16),
         seconds=rng.uniform(0, 1.5) if rng.random() < 0.002 else 0,
         fails_once=rng.random() < 0.001,
+        retry_after=rng.choice([None, max(delays)]),
         padding=rng.randbytes(100_000).hex() if rng.random() < 0.0002 else "",  # Needs a blob.
     )

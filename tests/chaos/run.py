@@ -36,7 +36,10 @@ class Plan:
     """Items in one `publish_many`. This size reaches `items` about as soon as `kills`."""
     short_wait: int = 3
     long_wait: int = 15
-    """Leases and delays are of both lengths. Only what outlasts a cover can show as stranded."""
+    """Leases and delays are of both lengths. Only what outlasts a cover can show as stranded.
+
+    The processes make a timer of any delay or retry that is longer than `short_wait`.
+    """
     longest_fault: float = 7.0
     patience: float = 120.0
     seed: int = 0
@@ -50,6 +53,7 @@ class Figures:
     outages: int = 0
     storage_faults: int = 0
     pauses: int = 0
+    timers_fired: int = 0
     lost: int = 0
     stranded: int = 0
     dead_letters: int = 0
@@ -64,7 +68,7 @@ class Figures:
 
     @property
     def passed(self):
-        return not any(
+        return self.timers_fired > 0 and not any(
             [self.lost, self.stranded, self.crashes, self.overlaps, self.unused_handlers]
         )
 
@@ -133,6 +137,7 @@ class Chaos:
         figures.refused = sum(self._processes.records("refused"))
         figures.lost, figures.dead_letters = len(self._lost), len(self._dead())
         figures.duplicates = runs.total() - len(runs)
+        figures.timers_fired = len(set(self._processes.records("fired")))
         figures.overlaps = len(self._processes.records("overlap"))
         used = {key.partition("/")[0] for key in runs}
         figures.unused_handlers = sum(queue.name not in used for queue in programs.BUSY_QUEUES)
@@ -193,12 +198,16 @@ class Chaos:
                 seed=self._rng.getrandbits(48),
                 delays=self._waits,
                 largest_call=plan.largest_call,
+                longest_wait_in_queue=plan.short_wait,
             )
             self._publishers.append(publisher)
 
     def _start_listener(self):
         lease = self._rng.choice(self._waits)
-        self._listeners.append(self._processes.start(programs.listen, lease=lease))
+        listener = self._processes.start(
+            programs.listen, lease=lease, longest_wait_in_queue=self._plan.short_wait
+        )
+        self._listeners.append(listener)
 
     def _wait_for_the_rest(self):
         """Give the acknowledged items that are neither handled nor dead when patience ends."""
