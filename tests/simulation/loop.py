@@ -8,7 +8,6 @@ import math
 
 from listener.testing.virtual_loop import VirtualLoop
 
-_MOST_STEPS = 500_000
 _owner = contextvars.ContextVar("process", default=None)
 
 
@@ -43,7 +42,8 @@ class ProcessLoop(VirtualLoop):
         self._timers, self._order = [], itertools.count()
         self._tasks, self._frozen = [], {}
         self._outside = contextvars.Context()
-        self._steps = 0
+        self._steps, self.most_steps = 0, 500_000
+        """A run that takes more steps than this is spinning."""
 
     def time(self):
         return self.now - self.process.lag if self.process else self.now
@@ -116,7 +116,7 @@ class ProcessLoop(VirtualLoop):
         while timers and timers[0][0] <= self.now:
             ready.append(heapq.heappop(timers)[2])
         self._steps += len(ready)
-        if self._steps > _MOST_STEPS:
+        if self._steps > self.most_steps:
             self._steps = 0
             self.call_exception_handler({"message": "the run is spinning"})
         for _ in range(len(ready)):

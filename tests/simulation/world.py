@@ -319,10 +319,12 @@ class World:
             link.sever(fault.lasts, noticed=fault.kind == "drop link")
 
 
+@contextlib.contextmanager
 def _seeded_ids(seed):
     """Ids decide the order of rows, so a run can be replayed only if they repeat."""
-    ids = random.Random(f"ids {seed}")
-    return patch("pubsub.packing.os", SimpleNamespace(urandom=ids.randbytes))
+    seeded = SimpleNamespace(urandom=random.Random(f"ids {seed}").randbytes)
+    with patch("pubsub.packing.os", seeded), patch("pubsub.queue_client.os", seeded):
+        yield
 
 
 @contextlib.contextmanager

@@ -3,9 +3,10 @@
 import asyncio
 import base64
 import functools
+import math
 import random
 
-from listener import Defer, Listener, Reject
+from listener import Defer, Listener, Reject, Retry
 from pubsub import Queue
 from pubsub.errors import PublishError
 from tests.simulation.items.scenario import LONGEST_RETRY
@@ -56,6 +57,14 @@ class ItemFamily(ItemTracker):
         """Whether nothing in this scenario excuses a repeat."""
         return self.scenario.is_peaceful
 
+    def allowed_lateness(self, tracked):
+        """The seconds after its due time within which the item must start."""
+        return 2 if self.scenario.is_prompt else math.inf
+
+    def wait_option(self, delay):
+        """How a publish asks for its delay."""
+        return {"delay": delay}
+
     async def publish(self, plan, process, publisher):
         world, queue = self.world, _declare(INPUT, self.scenario.publishers[plan.publisher])
 
@@ -74,7 +83,8 @@ class ItemFamily(ItemTracker):
             self.promise(names)
 
         async def one(item):
-            await attempt([item], publisher.publish(queue, _text(item), delay=plan.delay))
+            call = publisher.publish(queue, _text(item), **self.wait_option(plan.delay))
+            await attempt([item], call)
 
         if plan.how == "one by one":
             for item, gap in zip(plan.items, plan.gaps, strict=True):
@@ -84,7 +94,7 @@ class ItemFamily(ItemTracker):
             await asyncio.gather(*map(one, plan.items))
         else:
             texts, pack = map(_text, plan.items), plan.how == "packed"
-            call = publisher.publish_many(queue, texts, delay=plan.delay, pack=pack)
+            call = publisher.publish_many(queue, texts, pack=pack, **self.wait_option(plan.delay))
             await attempt(plan.items, call)
 
     def _make_listener(self, process, **settings):
@@ -153,9 +163,9 @@ class ItemFamily(ItemTracker):
         world.note(process, f"starts {item.name}")
         if world.loop.now < tracked.not_before:
             world.violate("early", f"{item.name} ran before its delay was over")
-        late = tracked.not_before and world.loop.now > tracked.not_before + 2
-        if late and self.scenario.is_prompt and not world.sleeper_is_alone:
-            world.violate("late", f"{item.name} ran more than 2 s after it was due")
+        lateness = world.loop.now - tracked.not_before if tracked.not_before else 0
+        if lateness > self.allowed_lateness(tracked) and not world.sleeper_is_alone:
+            world.violate("late", f"{item.name} ran {lateness:.1f} s after it was due")
         if item.seconds:
             await asyncio.sleep(item.seconds)
         world.check_awake(process, f"runs {item.name}", tracked.queue)
@@ -164,12 +174,19 @@ class ItemFamily(ItemTracker):
         if tracked.deferrals < len(item.deferrals):
             after = item.deferrals[tracked.deferrals]
             tracked.deferrals += 1
-            if self.scenario.is_peaceful and self.scenario.style != "batch":
-                tracked.not_before = world.loop.now + after
+            self._expect_back(tracked, after)
             raise Defer(after)
         if item.nature in ("broken", "rejected") or tracked.failures < item.failures:
             tracked.failures += 1
+            if item.retry_after:
+                self._expect_back(tracked, item.retry_after)
+                raise Retry(after=item.retry_after)
             raise Reject if item.nature == "rejected" else ValueError(item.name)
+
+    def _expect_back(self, tracked, after):
+        """After a fault, or in a batch that is halved, an item may run again at any time."""
+        if self.scenario.is_peaceful and self.scenario.style != "batch":
+            tracked.not_before = self.world.loop.now + after
 
     def _count_run(self, process, tracked):
         if tracked.handled and self.must_run_once() and not self.world.sleeper_is_alone:

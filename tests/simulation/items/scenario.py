@@ -18,6 +18,8 @@ class Item(NamedTuple):
     failures: int = 0
     deferrals: tuple[int, ...] = ()
     """The seconds for which each of its first runs puts it off."""
+    retry_after: int | None = None
+    """The wait that it asks for after a failure."""
 
 
 class Publish(NamedTuple):
@@ -84,6 +86,7 @@ class Scenario(NamedTuple):
         work = sum(item.seconds * n for item, n in copies) * (self.max_attempts + 2)
         delay = max(publish.delay for publish in self.publishes)
         delay += sum(sum(item.deferrals) for item, _ in copies)
+        delay += sum(item.failures * (item.retry_after or 0) for item, _ in copies)
         return 30 + delay + work + self.max_attempts * LONGEST_RETRY + (2 + crashes) * comeback
 
     def __str__(self):
