@@ -1,7 +1,8 @@
 """Gets a leased message to the runner, or decides that it must not run.
 
 An ordinary message goes straight there. Others first wait for a suspect's slot (`isolation.py`),
-have notes written in them, move to a copy that does not expire, or load their blob.
+have notes written in them, move to a copy that does not expire, pass a feature's step
+(`features.py`), or load their blob.
 """
 
 import asyncio
@@ -13,7 +14,7 @@ from typing import Protocol
 from listener.isolation import LEASES_IN_SLOT, CrashIsolation, Suspect
 from listener.options import HandlerOptions
 from listener.rules import outcome
-from listener.rules.outcome import Action, Failure, Progress, Release
+from listener.rules.outcome import Action, Failure, Outcome, Progress, Release
 from listener.rules.prefetch import MAX_LEASED_BYTES
 from listener.runner import Runner
 from pubsub.stores.base import MAX_VISIBILITY
@@ -29,6 +30,7 @@ _SUSPECTS_KEPT_WAITING = 8
 _TIME_TO_COME_BACK = 5.0
 _COME_BACK_CHECK_INTERVAL = 0.25
 
+_RELEASE = Release()
 _CRASHED = "its process died, or its lease ran out, on every attempt"
 _NO_BLOB = "its blob is gone; a duplicate of this message may already have been handled"
 
@@ -57,6 +59,8 @@ class Candidate(Suspect, Protocol):
     async def write_notes(self) -> bool: ...
 
     async def note_start_as_suspect(self, slots: int, alone: bool) -> bool: ...
+
+    async def before_run(self) -> Mapping[int, Outcome] | None: ...
 
     async def load_blob(self) -> None: ...
 
@@ -195,12 +199,16 @@ class Admission:
 
     async def _run(self, message: Candidate, *, may_run: bool = True) -> None:
         progress = message.progress
-        if progress.pack.blob:
+        unrun = await message.before_run() if may_run and message in self.preparing else {}
+        if progress.pack.blob and unrun == {}:
             await self._load_blob(message)
         if self.preparing.pop(message, True):  # It has been released in the meantime.
             return
-        if not may_run:
-            progress.finish_unrun(Release())
+        if unrun is None:  # A feature has taken it over.
+            return
+        if unrun or not may_run:
+            for index in range(progress.size):
+                progress.finish_with(unrun.get(index, _RELEASE), index)
         elif not progress.pack.bodies:
             progress.finish_unrun(Failure(_NO_BLOB, final=True, ran=False))
         else:

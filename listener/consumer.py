@@ -12,13 +12,14 @@ import asyncio
 import contextlib
 import math
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextvars import copy_context
 from dataclasses import replace
 from enum import Enum, auto
 
 from listener import telemetry
 from listener.admission import Admission
+from listener.features import MessageFeature
 from listener.handler import CallChain
 from listener.hooks import QueueHooks
 from listener.isolation import CrashIsolation
@@ -84,6 +85,7 @@ class Consumer(Reader):
         self._prefetch = Prefetch(self.runner.capacity, self._batch_size, self.options.lease)
         self.requests, self._background = Tasks(on_error), Tasks(on_error)
         self.totals = Totals()
+        self.message_features: list[MessageFeature] = []
         self.leased: dict[Progress, LeasedMessage] = {}
         self.known = KnownMessages[LeasedMessage](
             self.options.lease, self._background, self._read_for_lost
@@ -276,6 +278,8 @@ class Consumer(Reader):
         del self.leased[message.progress]
         self._bytes -= message.bytes
         self._admission.on_lease_ended(message)
+        if message.feature:
+            message.feature.on_lease_ended(message)
         if may_come_back:
             self.known.remember_lost(message)
         else:
@@ -363,7 +367,12 @@ class LeasedMessage:
         self._expires_at = asked_at + message.expires_in
         self.needs_copy = message.expires_in < math.inf
         """What is put back must be a new message, because an update keeps expiry and read count."""
-        self.needs_preparing = bool(pack.blob) or self.needs_copy
+        self.feature: MessageFeature | None = None
+        for feature in consumer.message_features:
+            if feature.handles(pack):
+                self.feature = feature
+                break
+        self.needs_preparing = bool(pack.blob or self.feature) or self.needs_copy
         self._text = message.text if self.is_bare or self.needs_copy else None
         self._publish_failures = consumer.uncovered.failures
         self._one_request = asyncio.Lock()
@@ -437,6 +446,13 @@ class LeasedMessage:
     async def note_slot_lost(self) -> None:
         self._pack.suspects = 0
         await self.note_company()
+
+    async def before_run(self) -> Mapping[int, Outcome] | None:
+        """Take the feature's step, if it has one: see `MessageFeature.before_run`."""
+        if self.feature and self._lease is Lease.HELD:
+            with self._losing_lease_on_failure():
+                return await self.feature.before_run(self)
+        return {}
 
     async def load_blob(self) -> None:
         if self._lease is Lease.HELD:
@@ -538,9 +554,16 @@ class LeasedMessage:
         if outcomes:
             self._all_succeeded = False
             pieces = outcome.divide(progress, outcomes, self._consumer.options, wall_time())
-            kept = self._keep_in_place(pieces) if is_last else None
+            kept = self._keep_in_place(pieces) if is_last and pieces else None
         for first in range(0, len(pieces), _PIECES_AT_ONCE):
             await all_of([self._store(piece) for piece in pieces[first : first + _PIECES_AT_ONCE]])
+        if self.feature:
+            succeeded = newly_finished
+            if outcomes:
+                succeeded = [index for index in newly_finished if index not in outcomes]
+            await self.feature.before_settle(
+                self, succeeded, [*pieces, kept[0]] if kept else pieces
+            )
         if kept:
             return await self._hand_back(*kept)
         self._saved, self._saved_at = len(finished), monotonic()

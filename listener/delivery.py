@@ -25,9 +25,21 @@ class Delivery:
 
     @property
     def stopping(self) -> bool:
-        """True once the run should wind up: at shutdown, at its timeout, or on a lost lease."""
+        """True once the run should wind up: at shutdown, timeout, cancellation or a lost lease."""
         is_stopping = vars(self).get("_is_stopping")
         return bool(is_stopping and is_stopping())
+
+    def report_progress(self, fraction: float, note: str = "") -> None:
+        """Say how far a single job has got, from 0 to 1, for its `status()`. This never waits.
+
+        For any other item it does nothing.
+        """
+        if not (isinstance(fraction, int | float) and 0 <= fraction <= 1):
+            raise ValueError(f"progress must be a fraction from 0 to 1, not {fraction!r}")
+        if not isinstance(note, str):
+            raise TypeError(f"a note on progress must be text, not {type(note).__name__}")
+        if on_report := vars(self).get("_on_report"):
+            on_report(fraction, note)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy, such as one sent to another process, is not tied to the run.
@@ -35,14 +47,19 @@ class Delivery:
 
 
 def running_delivery(
-    id: str, pack: Pack, headers: Headers, is_stopping: Callable[[], bool]
+    id: str,
+    pack: Pack,
+    headers: Headers,
+    is_stopping: Callable[[], bool],
+    on_report: Callable[[float, str], None] | None,
 ) -> Delivery:
     # A frozen dataclass's own constructor takes as long as the rest of an item's handling.
     delivery = object.__new__(Delivery)
     fields = delivery.__dict__
     fields["id"], fields["attempt"], fields["headers"] = id, pack.attempts + 1, headers
     fields["enqueued_at"] = datetime.fromtimestamp(pack.enqueued, UTC)
-    fields["_is_stopping"] = is_stopping  # Not a field, so that a `Delivery` stays plain data.
+    # These are not fields, so that a `Delivery` stays plain data.
+    fields["_is_stopping"], fields["_on_report"] = is_stopping, on_report
     return delivery
 
 

@@ -22,6 +22,7 @@ from listener.options import HandlerOptions
 from listener.outputs import OutputQueue
 from listener.rules.outcome import (
     Deferral,
+    Drop,
     Failure,
     NotRun,
     Outcome,
@@ -48,6 +49,8 @@ R = TypeVar("R")
 Entry = tuple[Progress, int, tuple[Any, Hashable] | None]
 """A waiting item: its message, its index there, and the item and its key if already decoded."""
 Link = Callable[["Run"], Awaitable[None]]
+
+CANCELLED = Drop("cancelled")
 
 
 class Undecodable(Exception):
@@ -123,7 +126,11 @@ class Run:
         # It must not refer to this run, or the items would be freed only by the garbage collector.
         is_stopping = functools.partial(CallChain.is_stopping, self._chain, entry[0], self.deadline)
         return running_delivery(
-            self.item_id(position), entry[0].pack, _headers_of(entry), is_stopping
+            self.item_id(position),
+            entry[0].pack,
+            _headers_of(entry),
+            is_stopping,
+            entry[0].on_report,
         )
 
 
@@ -154,6 +161,9 @@ class CallChain:
         self._observers: Sequence[ObserverCaller] = ()
         self._tasks_for_threads: set[asyncio.Task[Any]] = set()
         self._traced = self.shutting_down = False
+        self.may_cancel_items = False
+        """Set this before items that may be cancelled begin to run. Other queues save the cost."""
+        self._awaiting: dict[Run, asyncio.Task[Any] | None] = {}
         self._async_middleware = [m for m in middleware if _makes_async_context(m)]
         if handler and not handler.is_async and self._async_middleware:
             raise ConfigurationError(_needs_async_handler(self._async_middleware[0], queue))
@@ -261,8 +271,17 @@ class CallChain:
         return None if result is None else self._use_result(run, input_id, result)
 
     async def _use_result(self, run: Run, input_id: str, result: Any) -> None:
-        if type(result) is CoroutineType and not run.on_thread and (result := await result) is None:
-            return
+        if type(result) is CoroutineType and not run.on_thread:
+            if self.may_cancel_items:
+                self._awaiting[run] = asyncio.current_task(self._loop)
+                try:
+                    result = await result
+                finally:
+                    del self._awaiting[run]
+            else:
+                result = await result
+            if result is None:
+                return
         while inspect.isawaitable(result):  # A plain decorator hides an `async def`.
             result = await self.on_loop(run, result)
         if self.output and result is not None:
@@ -274,13 +293,15 @@ class CallChain:
                 run.outputs = self.output.from_value(input_id, headers, result)
         elif inspect.isgenerator(result) or inspect.isasyncgen(result):
             raise TypeError("the handler gave a generator, which runs only if there is an output=")
+        if result is not None and (on_result := run.entries[0][0].on_result):
+            on_result(result)
 
     # Between a thread and the event loop
 
     async def on_loop(self, run: Run, work: Awaitable[Any]) -> Any:
         """Await `work` on the event loop. From a thread, block until it is done there."""
         if not run.on_thread:
-            return await work
+            return await self._cancellable(run, work)
         errors: list[BaseException] = []
 
         async def for_thread() -> Any:
@@ -288,7 +309,7 @@ class CallChain:
             assert task
             self._tasks_for_threads.add(task)
             try:
-                return await self._before_deadline(run, work)
+                return await self._before_deadline(run, self._cancellable(run, work))
             except BaseException as error:  # A `SystemExit` here would end the event loop.
                 errors.append(error)
             finally:
@@ -303,6 +324,24 @@ class CallChain:
         """Cancel what threads are waiting for on the event loop."""
         for task in self._tasks_for_threads:
             task.cancel()
+
+    def cancel_items(self, progress: Progress) -> None:
+        """Drop a message's items that have not started, and stop those that have.
+
+        A batch goes on for as long as any of its items is wanted.
+        """
+        progress.is_cancelled = True
+        for run, task in self._awaiting.items():
+            if task and all(message.is_cancelled for message, _, _ in run.entries):
+                self._awaiting[run] = None  # A second cancellation would cut its clean-up short.
+                task.cancel()
+
+    async def _cancellable(self, run: Run, work: Awaitable[R]) -> R:
+        self._awaiting[run] = asyncio.current_task()
+        try:
+            return await work
+        finally:
+            del self._awaiting[run]
 
     async def _before_deadline(self, run: Run, work: Awaitable[R]) -> R:
         try:
@@ -322,7 +361,7 @@ class CallChain:
 
     def decode(self, entry: Entry) -> Any:
         progress, index, decoded = entry
-        if progress.lease_is_lost:
+        if progress.lease_is_lost or progress.is_cancelled:
             raise NotRun
         try:
             if decoded:
@@ -338,7 +377,8 @@ class CallChain:
         raise failure(reason)
 
     def is_stopping(self, progress: Progress, deadline: float) -> bool:
-        return self.shutting_down or progress.lease_is_lost or self._loop.time() >= deadline
+        is_unwanted = progress.lease_is_lost or progress.is_cancelled
+        return self.shutting_down or is_unwanted or self._loop.time() >= deadline
 
     def most_halvings(self, run: Run, error: BaseException) -> float:
         """How often a batch that raised `error` may be halved, to find the items at fault.
@@ -355,6 +395,16 @@ class CallChain:
         return math.inf
 
     def fail(self, entries: Sequence[Entry], error: BaseException) -> None:
+        wanted = []
+        for entry in entries:
+            if entry[0].is_cancelled:
+                entry[0].finish_with(CANCELLED, entry[1])
+            else:
+                wanted.append(entry)
+        if wanted:
+            self._fail_wanted(wanted, error)
+
+    def _fail_wanted(self, entries: Sequence[Entry], error: BaseException) -> None:
         if isinstance(error, Retry | Defer) and (error.after or 0) > MAX_VISIBILITY:
             error = self._refuse_long_wait(error) or error
         outcome = _outcome_of(error)

@@ -56,3 +56,17 @@ class InvalidItem(PublishError, ValueError):
 
 class NotAnnounced(PublishError):
     """The items are stored and need no resend, but no trigger has got through yet."""
+
+
+class JobNotFound(WakeqError, LookupError):
+    """No job has this id: it was never submitted, or it has been cleared out."""
+
+
+class JobFailed(WakeqError):
+    """An item of the job became a dead letter, or its publisher stopped midway."""
+
+    reason = ""
+
+
+class JobCancelled(WakeqError):
+    """The job was cancelled."""

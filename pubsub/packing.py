@@ -12,7 +12,14 @@ from pubsub.errors import InvalidItem
 from pubsub.headers import NO_HEADERS, Headers
 from pubsub.queue import Queue
 from pubsub.stores.base import MAX_MESSAGE_BYTES
-from pubsub.wire import MAX_ID_LENGTH, MAX_PACK_ITEMS, MAX_UNPACKED_BYTES, ROOM_FOR_NOTES, Pack
+from pubsub.wire import (
+    MAX_ID_LENGTH,
+    MAX_PACK_ITEMS,
+    MAX_UNPACKED_BYTES,
+    ROOM_FOR_NOTES,
+    JobTag,
+    Pack,
+)
 from triggers._runtime.text import describe
 
 T = TypeVar("T")
@@ -78,7 +85,9 @@ class Packer(Generic[T]):
         delay: int,
         clock: Callable[[], float],
         headers: Headers = NO_HEADERS,
+        job: JobTag | None = None,
     ) -> None:
+        self._job = job
         self._queue, self._encode = queue, queue.codec.encode
         self._max_items = MAX_PACK_ITEMS if packed and queue.format == "wakeq" else 1
         self._delay, self._clock, self._headers = delay, clock, headers
@@ -120,6 +129,8 @@ class Packer(Generic[T]):
         ids = ids or [f"{prefix}-{n}" for n in range(first, first + len(bodies))]
         headers = [self._headers] * len(ids) if self._headers else None
         pack = Pack(ids, self._clock(), bodies, headers, self._delay, typed=self._queue.is_typed)
+        if self._job:
+            pack.job, pack.positions = self._job, range(first, first + len(ids))
         packs = fit(pack, self._queue.format)
         self._count += len(bodies)
         if all(encoded.text for encoded in packs):

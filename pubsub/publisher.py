@@ -27,7 +27,7 @@ from pubsub.packing import EncodedPack, Packer, fit, new_id, own_id
 from pubsub.queue import Queue, require_queue
 from pubsub.sender import NOW, Due, Sender
 from pubsub.settings import Options
-from pubsub.wire import Pack
+from pubsub.wire import JobTag, Pack
 from triggers._runtime.blocking import BlockingClient, blocking
 from triggers._runtime.clock import Duration, seconds, wall_clock, wall_time
 from triggers._runtime.log import get_logger
@@ -104,10 +104,21 @@ class AsyncPublisher(AsyncClient):
         `stored` says how far it got.
         """
         headers = self._gather_headers(queue, headers)
+        return await self._publish_many(queue, items, delay, at, pack, headers)
+
+    async def _publish_many(
+        self,
+        queue: Queue[T],
+        items: Iterable[T] | AsyncIterable[T],
+        delay: Duration,
+        at: datetime | None,
+        pack: bool,
+        headers: Headers,
+        job: JobTag | None = None,
+    ) -> int:
         with tracing.sending(queue.name) as trace:
-            stream = await self._open_stream(
-                queue, items, delay, at, pack, with_trace(headers, trace)
-            )
+            headers = with_trace(headers, trace)
+            stream = await self._open_stream(queue, items, delay, at, pack, headers, job)
             add = stream.packer.add
             with stream.reporting_progress(traced=bool(trace)):
                 try:
@@ -201,13 +212,14 @@ class AsyncPublisher(AsyncClient):
         at: datetime | None,
         pack: bool,
         headers: Headers,
+        job: JobTag | None,
     ) -> "_PackStream[T]":
-        due = _due_after(delay) if at is None else await self._due_at(at, delay)
+        due = await self._due(delay, at)
         sender = self._connection().stream_sender(queue, due)
-        one_item = isinstance(items, str | bytes | dict | BaseModel)
-        if one_item or not isinstance(items, Iterable | AsyncIterable):
-            raise TypeError(f"publish_many takes an iterable of items, not {type(items).__name__}")
-        packer = Packer(queue, packed=pack, delay=due.delay, clock=wall_clock(), headers=headers)
+        require_items(items, "publish_many")
+        packer = Packer(
+            queue, packed=pack, delay=due.delay, clock=wall_clock(), headers=headers, job=job
+        )
         return _PackStream(queue.name, sender, packer, due)
 
     async def _close_stream(self, stream: "_PackStream[T]", source_error: Exception | None) -> int:
@@ -233,6 +245,9 @@ class AsyncPublisher(AsyncClient):
                 sender.outage.logged = True
                 log.warning("%s", error)
 
+    async def _due(self, delay: Duration, at: datetime | None) -> Due:
+        return _due_after(delay) if at is None else await self._due_at(at, delay)
+
     async def _due_at(self, at: datetime, delay: Duration) -> Due:
         if not isinstance(at, datetime):
             raise TypeError(f"at must be a datetime, not {type(at).__name__}")
@@ -257,6 +272,12 @@ class AsyncPublisher(AsyncClient):
         return connection
 
 
+def require_items(items: object, call: str) -> None:
+    one_item = isinstance(items, str | bytes | dict | BaseModel)
+    if one_item or not isinstance(items, Iterable | AsyncIterable):
+        raise TypeError(f"{call} takes an iterable of items, not {type(items).__name__}")
+
+
 def _due_after(delay: Duration) -> Due:
     wait = seconds(delay, "delay")
     return Due(math.ceil(min(wait, 2**53))) if wait else NOW
@@ -265,6 +286,8 @@ def _due_after(delay: Duration) -> Due:
 class Publisher(BlockingClient[AsyncPublisher]):
     """`AsyncPublisher`, blocking. Safe to share between threads, and to use after a fork."""
 
+    _client_type = AsyncPublisher
+
     def __init__(
         self,
         *,
@@ -272,7 +295,7 @@ class Publisher(BlockingClient[AsyncPublisher]):
         on_unannounced: OnUnannounced = "raise",
         **options: Unpack[Options],
     ) -> None:
-        client = AsyncPublisher(headers=headers, on_unannounced=on_unannounced, **options)
+        client = self._client_type(headers=headers, on_unannounced=on_unannounced, **options)
         super().__init__(client, finalize=client._disconnect)
 
     @property
@@ -308,12 +331,24 @@ class Publisher(BlockingClient[AsyncPublisher]):
         Items from a slow source are stored as they come. If the call stops midway, the
         `PublishError`'s `stored` says how far it got.
         """
+        headers = self._client._gather_headers(queue, headers)
+        return self._publish_many(queue, items, delay, at, pack, headers)
+
+    def _publish_many(
+        self,
+        queue: Queue[T],
+        items: Iterable[T],
+        delay: Duration,
+        at: datetime | None,
+        pack: bool,
+        headers: Headers,
+        job: JobTag | None = None,
+    ) -> int:
         client = self._client
-        headers = client._gather_headers(queue, headers)
         # The iterable is read on the caller's thread: a database cursor may work on no other.
         with tracing.sending(queue.name) as trace:
             headers = with_trace(headers, trace)
-            stream = self._wait(client._open_stream(queue, items, delay, at, pack, headers))
+            stream = self._wait(client._open_stream(queue, items, delay, at, pack, headers, job))
             add = stream.packer.add
             with stream.reporting_progress(traced=bool(trace)):
                 try:

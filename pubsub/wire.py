@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Required
 
 import orjson
@@ -32,10 +33,11 @@ from pubsub.stores.rules import BLOB_NAME
 from triggers._runtime.text import describe
 
 VERSION = 2
-"""The latest format. Only items with headers or a user's codec need it; the rest are format 1."""
+"""The latest format. Only jobs, headers and a user's codec need it; the rest is format 1."""
 MAX_PACK_ITEMS = 1000
 MAX_UNPACKED_BYTES = 1024 * 1024
 MAX_ID_LENGTH = 256
+MAX_JOB_ID_LENGTH = 128
 MAX_REASON_LENGTH = 6000
 MAX_UNKNOWN_BYTES = 4096
 """The limit on the fields that a rewrite keeps without knowing them."""
@@ -88,6 +90,21 @@ class Death:
         self.reason = self.reason[:MAX_REASON_LENGTH]
 
 
+@dataclass(frozen=True, slots=True)
+class JobTag:
+    """Names the job that a pack's items belong to."""
+
+    queue: Annotated[str, Field(max_length=63)]
+    """The job's own queue. In any other, such as its dead letters, they are plain items."""
+    id: Annotated[str, Field(min_length=1, max_length=MAX_JOB_ID_LENGTH)]
+    submission: Annotated[str, Field(pattern="^[0-9a-f]{1,32}$")]
+    """Tells apart the calls that submitted this id."""
+    kind: Literal["single", "load", "check"]
+    """A `check` holds no real item. It asks whether the publisher of a load is still alive."""
+    keep: _Count
+    """Seconds for which the job is kept after it ends."""
+
+
 @dataclass(slots=True)
 class Pack:
     """One message's items. The counters hold for every item."""
@@ -121,6 +138,9 @@ class Pack:
     death: Death | None = None
     unknown: dict[str, bytes] | None = None
     """Fields that another writer added, each as JSON. Every rewrite keeps them."""
+    job: JobTag | None = None
+    positions: Sequence[int] = ()
+    """With a `job`: each item's place in it, in rising order."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -137,6 +157,7 @@ class Pack:
             ids=[self.ids[i] for i in indexes],
             bodies=[self.bodies[i] for i in indexes] if self.bodies else [],
             headers=self.headers and [self.headers[i] for i in indexes],
+            positions=self.positions and [self.positions[i] for i in indexes],
             reads=0,
             alone=False,
             suspects=0,
@@ -174,12 +195,14 @@ class _Format1(_FirstLine, total=False):
 class _Format2(_FirstLine, total=False):
     headers: Annotated[list[_Headers], Field(max_length=MAX_PACK_ITEMS)] | None
     header_indexes: list[_Count] | None
+    job: JobTag | None
+    positions: list[tuple[Annotated[int, Field(ge=0, lt=2**53)], _Count]] | None
 
 
 _FORMATS = {1: _Format1, 2: _Format2}
 _COMMON_FIELDS = frozenset(_FirstLine.__annotations__)
 _OPTIONAL_FIELDS = [name for name in _FirstLine.__annotations__ if name not in ("ids", "enqueued")]
-_HEADER_FIELDS = ("traces", "headers", "header_indexes")
+_CONVERTED_FIELDS = ("traces", "headers", "header_indexes", "job", "positions")
 
 
 def encode(pack: Pack) -> str | None:
@@ -194,14 +217,16 @@ def encode(pack: Pack) -> str | None:
         if value := getattr(pack, name):
             fields[name] = value
     fields["enqueued"] = round(pack.enqueued, 6)
+    if pack.job:
+        fields["job"], fields["positions"] = pack.job, _as_runs(pack.positions)
     if pack.unknown:
         fields |= {name: orjson.Fragment(json) for name, json in pack.unknown.items()}
     coded = pack.coded or (pack.bodies and pack.bodies[0].startswith(CODEC_TAG) and not pack.bare)
     if coded and pack.blob:
         fields["coded"] = True
-    # A listener that knows only format 1 would drop headers in a retry, and would make a dead
-    # letter of what a codec wrote, so it must take neither.
-    version = 2 if coded or "headers" in fields else 1
+    # A listener that knows only format 1 would drop headers in a retry, make a dead letter of what
+    # a codec wrote, and run a job's items uncounted, so it must take none of them.
+    version = 2 if coded or pack.job or "headers" in fields else 1
     content = b"\n".join([orjson.dumps(fields), *bodies])
     if len(content) > MAX_UNPACKED_BYTES:
         return None
@@ -210,6 +235,30 @@ def encode(pack: Pack) -> str | None:
         if not (_UNSAFE_IN_XML.search(text) or "\ufffd" in text or text[-1].isspace()):
             return f"wakeq:{version}:text:{text}"
     return f"wakeq:{version}:zlib:{base64.b64encode(zlib.compress(content, 1)).decode()}"
+
+
+def _as_runs(positions: Sequence[int]) -> list[list[int]]:
+    """Each run of consecutive positions, as its first and its length."""
+    if positions[-1] - positions[0] == len(positions) - 1:
+        return [[positions[0], len(positions)]]
+    runs: list[list[int]] = []
+    for position in positions:
+        if runs and sum(runs[-1]) == position:
+            runs[-1][1] += 1
+        else:
+            runs.append([position, 1])
+    return runs
+
+
+def _from_runs(runs: list[tuple[int, int]], items: int) -> Sequence[int]:
+    ranges = [range(first, first + length) for first, length in runs]
+    if (
+        sum(map(len, ranges)) != items
+        or any(earlier.stop > later.start for earlier, later in pairwise(ranges))
+        or ranges[-1].stop - ranges[0].start > MAX_PACK_ITEMS
+    ):
+        raise Unreadable("the pack's positions do not match its items")
+    return ranges[0] if len(ranges) == 1 else [position for run in ranges for position in run]
 
 
 def _write_headers(of_each_item: list[Headers]) -> dict[str, object]:
@@ -421,6 +470,8 @@ def _unpack(content: bytes, version: int) -> Pack:
         others = {name: fields.pop(name) for name in list(fields) if name not in _COMMON_FIELDS}
         headers = _read_traces(others) if version == 1 else _read_headers(others, fields["ids"])
         pack = Pack(**fields, headers=headers, unknown=_unknown_fields(others))
+        if version > 1 and (job := others.get("job")):
+            pack.job, pack.positions = job, _from_runs(others.get("positions") or [], len(pack))
     if pack.blob:
         count = 1
     else:
@@ -454,7 +505,7 @@ def _unknown_fields(fields: dict[str, Any]) -> dict[str, bytes] | None:
     """Keep each field that this release does not know, unless it would pass their limit."""
     kept, room = {}, MAX_UNKNOWN_BYTES
     for name, value in fields.items():
-        if name not in _HEADER_FIELDS:
+        if name not in _CONVERTED_FIELDS:
             json = to_json(value)
             size = len(to_json(name)) + len(json) + len(":,")
             if size <= room:

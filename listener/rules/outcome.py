@@ -4,7 +4,8 @@ A message that comes back after a read that left no note in it has been through 
 process died, or its lease ran out. After two crashes it is a *suspect*.
 
 Invariants:
-- Every item that did not succeed is in exactly one piece, with its id and bytes unchanged.
+- Every item that neither succeeded nor was dropped is in exactly one piece, with its id and bytes
+  unchanged.
 - A crash is blamed on an item only if it was the sole suspect running, and only a blame can kill.
   That takes three if it ran alone, and six if other work ran too, since that may be the cause. It
   takes fewer only if the item ran alone and has no attempt left.
@@ -53,7 +54,13 @@ class Release(NamedTuple):
     after: int = 0
 
 
-Outcome = Failure | Deferral | Release
+class Drop(NamedTuple):
+    """The item is a repeat, or was cancelled, so nothing takes its place."""
+
+    why: str
+
+
+Outcome = Failure | Deferral | Release | Drop
 """What happened to an item that did not succeed."""
 
 
@@ -78,8 +85,11 @@ class Progress:
     __slots__ = (
         "_on_news",
         "finished",
+        "is_cancelled",
         "is_overdue",
         "lease_is_lost",
+        "on_report",
+        "on_result",
         "outcomes",
         "outputs",
         "pack",
@@ -95,6 +105,12 @@ class Progress:
         self.lease_is_lost = False
         self.is_overdue = False
         """It was past its `retry_for` when it was leased, so this is its last attempt."""
+        self.is_cancelled = False
+        """Its items are no longer wanted: see `CallChain.cancel_items`."""
+        self.on_result: Callable[[object], None] | None = None
+        """Gets what a handler returned, unless that is None. If it raises, the attempt fails."""
+        self.on_report: Callable[[float, str], None] | None = None
+        """Gets what a handler passes to `Delivery.report_progress`."""
 
     @property
     def is_complete(self) -> bool:
@@ -224,6 +240,8 @@ def divide(
     backoff = options.retry.delay(1 + pack.attempts * options.doublings)
     backoff = min(backoff, retry_time_left(pack, options, now))
     for index, outcome in sorted(outcomes.items()):
+        if isinstance(outcome, Drop):
+            continue
         if isinstance(outcome, Release):
             released[outcome].append(index)
         elif isinstance(outcome, Deferral):
