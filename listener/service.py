@@ -18,6 +18,7 @@ from listener.features import QueueFeature
 from listener.handler import CallChain
 from listener.hooks import QueueHooks
 from listener.isolation import CrashIsolation
+from listener.jobs import Jobs
 from listener.options import HandlerOptions, ReadOptions
 from listener.outputs import OutputQueue
 from listener.rules.wake import State
@@ -30,7 +31,8 @@ from listener.until_empty import wait_until_empty
 from pubsub import wire
 from pubsub.connection import Connection
 from pubsub.dead_letters import DeadLetter
-from pubsub.publisher import AsyncPublisher, Publisher
+from pubsub.jobs_publisher import AsyncPublisher, Publisher
+from pubsub.jobs_waiting import JobWaiters
 from pubsub.queue import Queue
 from pubsub.sender import on_uncovered
 from pubsub.settings import Settings
@@ -100,7 +102,8 @@ class Service:
         self._features: dict[str, list[QueueFeature]] = {}
         self._paused: set[str] = set()
         self._started = self._retiring = self.has_ended = False
-        self.async_publisher = AsyncPublisher.borrowing(connection)
+        self._job_waiters = JobWaiters(connection.bus, plan.bus_observers)
+        self.async_publisher = AsyncPublisher.borrowing(connection, self._job_waiters)
         self.publisher = Publisher.over(self.async_publisher)
 
     async def run(self, *, until_empty: bool) -> None:
@@ -111,6 +114,7 @@ class Service:
                     await self._serve(until_empty)
         finally:
             self.has_ended = True
+            await self._job_waiters.close()
             await self._connection.close()
         self.lifecycle.raise_failure()
 
@@ -255,6 +259,7 @@ class Service:
         )
         features = self._features[name] = [
             *self._alarm_for(plan, consumer),
+            Jobs(consumer, self._job_waiters.wake, on_error),
             *topics.features_for(consumer, on_error),
             *limits.features_for(consumer, on_error),
         ]

@@ -3,19 +3,36 @@
 from pubsub.admin import Admin, AsyncAdmin, Depth, Scheduled, ScheduledItem, Waiting
 from pubsub.codec import Codec
 from pubsub.dead_letters import DeadLetter
-from pubsub.errors import InvalidItem, NotAnnounced, PublishError, QueueNotFound, StorageFull
-from pubsub.publisher import AsyncPublisher, Publisher
+from pubsub.errors import (
+    InvalidItem,
+    JobCancelled,
+    JobFailed,
+    JobNotFound,
+    NotAnnounced,
+    PublishError,
+    QueueNotFound,
+    StorageFull,
+)
+from pubsub.jobs import AsyncJob, Job
+from pubsub.jobs_publisher import AsyncPublisher, Publisher
+from pubsub.jobs_state import JobStatus
 from pubsub.queue import Queue
 from pubsub.stores.embedded import MemoryStorage
 
 __all__ = [
     "Admin",
     "AsyncAdmin",
+    "AsyncJob",
     "AsyncPublisher",
     "Codec",
     "DeadLetter",
     "Depth",
     "InvalidItem",
+    "Job",
+    "JobCancelled",
+    "JobFailed",
+    "JobNotFound",
+    "JobStatus",
     "MemoryStorage",
     "NotAnnounced",
     "PublishError",

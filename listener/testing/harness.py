@@ -17,7 +17,10 @@ from pubsub.admin import AsyncAdmin, Scheduled
 from pubsub.connection import Connection
 from pubsub.dead_letters import DeadLetter, load_blob, read_leniently
 from pubsub.headers import Headers
-from pubsub.publisher import AsyncPublisher
+from pubsub.jobs import Job
+from pubsub.jobs_publisher import KEEP, AsyncPublisher
+from pubsub.jobs_state import JobStatus
+from pubsub.jobs_waiting import JobWaiters
 from pubsub.queue import Queue
 from pubsub.settings import Settings
 from pubsub.stores.base import MAX_VISIBILITY, Message
@@ -27,6 +30,7 @@ from triggers._runtime.loop_thread import run_on_demand, wait_until_done
 from triggers.memory import MemoryBus
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 _STEP = 0.05
 
@@ -105,6 +109,52 @@ class Harness:
             )
         )
 
+    def submit(
+        self,
+        queue: Queue[T, R],
+        item: T,
+        *,
+        id: str | None = None,
+        delay: Duration = 0,
+        at: datetime | None = None,
+        headers: Headers | None = None,
+        keep: Duration = KEEP,
+    ) -> Job[R]:
+        """The job's `wait` and `result` run the app, on virtual time, until it has ended."""
+        submitting = self._publisher.submit(
+            queue, item, id=id, delay=delay, at=at, headers=headers, keep=keep
+        )
+        return Job(self._run(submitting), self._run)
+
+    def submit_many(
+        self,
+        queue: Queue[T],
+        items: Iterable[T],
+        *,
+        id: str | None = None,
+        then: Queue[JobStatus] | None = None,
+        delay: Duration = 0,
+        at: datetime | None = None,
+        headers: Headers | None = None,
+        pack: bool = True,
+        keep: Duration = KEEP,
+    ) -> Job[None]:
+        submitting = self._publisher.submit_many(
+            queue,
+            items,
+            id=id,
+            then=then,
+            delay=delay,
+            at=at,
+            headers=headers,
+            pack=pack,
+            keep=keep,
+        )
+        return Job(self._run(submitting), self._run)
+
+    def job(self, queue: Queue[Any, R], id: str) -> Job[R]:
+        return Job(self._publisher.job(queue, id), self._run)
+
     def drain(self, limit: Duration | None = None) -> None:
         """Run until the app's queues are empty, passing through delays and retries.
 
@@ -173,11 +223,13 @@ class Harness:
 
     async def _start(self) -> None:
         self._connection = Connection(self._settings, Counter())
-        self._publisher = AsyncPublisher.borrowing(self._connection)
+        self._job_waiters = JobWaiters(self._connection.bus)
+        self._publisher = AsyncPublisher.borrowing(self._connection, self._job_waiters)
         self._admin = AsyncAdmin.borrowing(self._connection)
         await self._wait(0)
 
     async def _stop(self) -> None:
+        await self._job_waiters.close()
         await self._connection.close()
         if not self._serving.done():
             self._app.stop()
@@ -243,6 +295,8 @@ class Harness:
         bodies: dict[str, bytes] = {}
         for message in messages:
             pack = read_leniently(message, queue)
+            if pack.job and pack.job.kind == "check":
+                continue
             await load_blob(self._connection.queue_client(queue), pack)
             bodies.update(zip(pack.ids, pack.bodies, strict=True))
         return list(map(queue.codec.decode, bodies.values()))
