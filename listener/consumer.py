@@ -625,7 +625,7 @@ class LeasedMessage:
         consumer, uncovered = self._consumer, self._consumer.uncovered
         failures = uncovered.failures
         await store_dead_letter(consumer.connection, self._client, pack, uncovered)
-        for letter in letters_in(consumer.queue.name, pack):
+        for letter in letters_in(consumer.queue, pack):
             consumer.totals.dead_letters += 1
             consumer.chain.failure_log.dead_letter(letter)
             await consumer.hooks.dead_letter(letter)

@@ -9,6 +9,7 @@ from collections import Counter
 from pubsub.dead_letters import DeadLetter
 from triggers._runtime.log import get_logger
 from triggers._runtime.text import describe
+from triggers.errors import hide_secrets
 
 log = get_logger("wakeq.listener")
 
@@ -29,6 +30,7 @@ class FailureLog:
         """For each kind of failure, when it last happened and what it said."""
         self._repeats: Counter[object] = Counter()
         self._dead_letters, self._latest_reason = 0, ""
+        self._fatal_errors: dict[str, BaseException] = {}
         self._counted_at = self._clock()
 
     def failure(self, which: str, attempt: int, error: BaseException) -> None:
@@ -45,11 +47,23 @@ class FailureLog:
         about = which, self._queue, attempt
         log.log(level, "%s of queue %r failed on attempt %d", *about, exc_info=error)
 
+    def keep_for_dead_letter(self, item_id: str, error: BaseException) -> None:
+        """An exception holds its frames' variables, so only those that will be logged are kept."""
+        if self._dead_letters + len(self._fatal_errors) < _DEAD_LETTER_LINES:
+            self._fatal_errors[item_id] = error
+
     def dead_letter(self, letter: DeadLetter) -> None:
         self._dead_letters += 1
         self._latest_reason = letter.reason
-        level = logging.ERROR if self._dead_letters <= _DEAD_LETTER_LINES else logging.DEBUG
-        log.log(level, "Item %r of queue %r is dead: %s", letter.id, self._queue, letter.reason)
+        error = self._fatal_errors.pop(letter.id, None)
+        is_listed = self._dead_letters <= _DEAD_LETTER_LINES
+        log.log(
+            logging.ERROR if is_listed else logging.DEBUG,
+            "Item %r of queue %r is dead: %s",
+            *(letter.id, self._queue, letter.reason),
+            exc_info=error,
+            extra={"queue": self._queue, "item_id": letter.id, "attempt": letter.attempts},
+        )
 
     def log_counts_if_due(self) -> None:
         if self._clock() - self._counted_at >= _COUNT_EVERY:
@@ -74,6 +88,15 @@ class FailureLog:
                 *(unlisted, self._queue, self._latest_reason),
             )
         self._dead_letters = 0
+        self._fatal_errors.clear()
+
+
+def traceback_text(error: BaseException) -> str:
+    """The traceback, with no local variable, key or SAS in it."""
+    try:
+        return hide_secrets("".join(traceback.format_exception(error)))
+    except Exception:  # An exception's attributes may raise anything.
+        return ""
 
 
 def _kind_of(error: BaseException) -> object:

@@ -17,7 +17,7 @@ from types import CoroutineType
 from typing import Any, TypeVar
 
 from listener.delivery import Defer, Delivery, Middleware, Reject, Retry, running_delivery
-from listener.failure_log import FailureLog
+from listener.failure_log import FailureLog, traceback_text
 from listener.options import HandlerOptions
 from listener.outputs import OutputQueue
 from listener.rules.outcome import (
@@ -415,6 +415,11 @@ class CallChain:
             self.failure_log.failure(which, progress.pack.attempts + 1, error)
             self._on_handler_error(error)
         for progress, index, _ in entries:
+            is_fatal = isinstance(error, Reject) or is_last_attempt(progress, self.options)
+            # A validation error's own text quotes the item, which may hold a secret.
+            if is_fatal and isinstance(outcome, Failure) and not isinstance(error, Undecodable):
+                outcome = outcome._replace(traceback=outcome.traceback or traceback_text(error))
+                self.failure_log.keep_for_dead_letter(progress.pack.ids[index], error)
             progress.finish_with(outcome, index)
 
     def _refuse_long_wait(self, wait: Retry | Defer) -> ValueError | None:

@@ -1,16 +1,21 @@
 """Stores dead letters, and wakes any listener that reads them as a queue of its own."""
 
+import os
+import socket
+
 from listener.uncovered import UncoveredPublishes
 from pubsub.connection import Connection
 from pubsub.errors import NotAnnounced
-from pubsub.packing import fit
+from pubsub.packing import EncodedPack, fit
 from pubsub.queue import Queue
 from pubsub.queue_client import POISON, QueueClient
 from pubsub.sender import on_uncovered
-from pubsub.wire import Pack
+from pubsub.wire import Pack, end_of
 from triggers._runtime.log import get_logger
 
 log = get_logger("wakeq.listener")
+
+_SHORT_TRACEBACK_BYTES = 500
 
 
 async def store_dead_letter(
@@ -18,7 +23,7 @@ async def store_dead_letter(
 ) -> None:
     """In an outage of the bus its trigger joins `uncovered`, which the original must wait for."""
     sender = connection.sender(Queue(client.queue.poison_name))
-    [encoded] = fit(pack)
+    encoded = _encode(pack)
     if encoded.text:
         stored, _ = await sender.put(encoded)
     else:  # Its blob belongs under the name of the queue that it died in.
@@ -31,3 +36,18 @@ async def store_dead_letter(
         log.debug("Listeners to the dead letters were not told: %s", error)
     finally:
         on_uncovered.reset(before)
+
+
+def _encode(pack: Pack) -> EncodedPack:
+    """Adds where it died. Its traceback is cut short if that keeps the item out of a blob."""
+    death = pack.death
+    assert death
+    death.host, death.pid = socket.gethostname(), os.getpid()
+    whole = death.traceback
+    for size in (len(whole.encode()), _SHORT_TRACEBACK_BYTES):
+        death.traceback = end_of(whole, size)
+        [encoded] = fit(pack)
+        if encoded.text:
+            return encoded
+    death.traceback = whole
+    return encoded

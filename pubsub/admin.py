@@ -12,6 +12,7 @@ from pubsub.client import AsyncClient
 from pubsub.dead_letters import (
     DeadLetter,
     DeadLetterScan,
+    Selection,
     letters_in,
     load_blob,
     original_text,
@@ -33,6 +34,8 @@ from triggers._runtime.tasks import all_of
 from triggers.errors import Unavailable, WakeqError
 
 W = TypeVar("W", bound="Waiting")
+
+_UNCHANGED = object()
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,35 +196,54 @@ class AsyncAdmin(AsyncClient):
         return sum(counts) + timers
 
     async def dead_letters(
-        self, queue: Queue[Any], ids: Collection[str] | None = None, *, limit: int | None = None
+        self,
+        queue: Queue[Any],
+        ids: Collection[str] | None = None,
+        *,
+        reason: str | None = None,
+        older_than: Duration | None = None,
+        limit: int | None = None,
     ) -> list[DeadLetter]:
-        """All dead letters, or those with these ids, in which case large bodies are loaded too."""
+        """The dead letters that have these ids, this text in their reason, and this age.
+
+        With no condition, that is all of them. Bodies in blobs are loaded only if ids are given.
+        """
         if limit is not None:
             _check_limit(limit)
-        client, wanted = self._existing(queue), _id_set(ids)
+        client, selection = self._existing(queue), Selection.checked(ids, reason, older_than)
         letters: list[DeadLetter] = []
-        for message in await self._dead_messages(client, limit if wanted is None else None):
+        for message in await self._dead_messages(client, limit if selection.takes_all else None):
             pack = read_leniently(message, queue)
-            if wanted is not None:
-                if wanted.isdisjoint(pack.ids):
-                    continue
-                await load_blob(client, pack)
-            letters += [
-                letter
-                for letter in letters_in(queue.name, pack)
-                if wanted is None or letter.id in wanted
-            ]
+            if chosen := selection.indexes_in(pack):
+                if ids is not None:
+                    await load_blob(client, pack)
+                letters += letters_in(queue, pack.piece(chosen))
         return letters[:limit]
 
-    async def redrive(self, queue: Queue[Any], ids: Collection[str] | None = None) -> int:
+    async def redrive(
+        self,
+        queue: Queue[Any],
+        ids: Collection[str] | None = None,
+        *,
+        reason: str | None = None,
+        older_than: Duration | None = None,
+        item: object = _UNCHANGED,
+    ) -> int:
         """Queue dead letters again, with the same ids and fresh attempts. Returns how many.
 
-        What was a bare message becomes one again, and so takes its new message's id.
+        `item` replaces the item of the one dead letter that `ids` names. In a bare queue each is a
+        new message, and so takes that message's id.
         """
         client, sender = self._existing(queue), self._connection().sender(queue)
+        selection = Selection.checked(ids, reason, older_than)
+        new_body = None if item is _UNCHANGED else _encode_replacement(queue, selection, item)
 
         async def requeue(message: Message, pack: Pack, scan: DeadLetterScan) -> None:
-            if pack.death or pack.ids != [message.id]:
+            blob, text = pack.blob, None
+            if new_body is not None:
+                pack = replace(pack, bodies=[new_body], blob=None, blob_bytes=0, bare=None)
+                pack.coded, pack.typed = False, queue.is_typed
+            elif pack.death or pack.ids != [message.id]:
                 text = await original_text(client, pack)
             else:  # Another consumer put this bare or unreadable message here: move it as it is.
                 text = message.text
@@ -232,12 +254,19 @@ class AsyncAdmin(AsyncClient):
             latest, _ = max(await all_of([sender.put(encoded) for encoded in packs]))
             await sender.wait_until_covered(latest)
             await scan.remove(message)
-            if pack.blob and text is not None:  # The new message holds the item itself.
-                await client.delete_blob(pack.blob)
+            if blob and (text is not None or new_body is not None):  # Nothing names it now.
+                await client.delete_blob(blob)
 
-        return await self._for_each_dead(queue, ids, requeue)
+        return await self._for_each_dead(queue, selection, requeue)
 
-    async def purge_dead(self, queue: Queue[Any], ids: Collection[str] | None = None) -> int:
+    async def purge_dead(
+        self,
+        queue: Queue[Any],
+        ids: Collection[str] | None = None,
+        *,
+        reason: str | None = None,
+        older_than: Duration | None = None,
+    ) -> int:
         """Delete dead letters, and their blobs. Returns how many."""
 
         async def delete(message: Message, pack: Pack, scan: DeadLetterScan) -> None:
@@ -245,7 +274,7 @@ class AsyncAdmin(AsyncClient):
             if pack.blob:
                 await self._existing(queue).delete_blob(pack.blob)
 
-        return await self._for_each_dead(queue, ids, delete)
+        return await self._for_each_dead(queue, Selection.checked(ids, reason, older_than), delete)
 
     async def clear_orphans(self, queue: Queue[Any], older_than: Duration = 3600) -> int:
         """Delete blobs that no message names, as a crash or a purge leaves them. Returns how many.
@@ -387,15 +416,14 @@ class AsyncAdmin(AsyncClient):
     async def _for_each_dead(
         self,
         queue: Queue[Any],
-        ids: Collection[str] | None,
+        selection: Selection,
         act: Callable[[Message, Pack, DeadLetterScan], Awaitable[None]],
     ) -> int:
-        client, wanted = self._existing(queue), _id_set(ids)
+        client = self._existing(queue)
 
         async def visit(message: Message, scan: DeadLetterScan) -> int:
             pack = read_leniently(message, queue)
-            chosen = [n for n, id in enumerate(pack.ids) if wanted is None or id in wanted]
-            if not chosen:
+            if not (chosen := selection.indexes_in(pack)):
                 return 0
             # Another consumer may have put a whole pack here.
             if others := sorted(set(range(len(pack))).difference(chosen)):
@@ -445,10 +473,16 @@ def _check_limit(limit: int) -> None:
         raise ValueError(f"limit must be a count of items, not {limit!r}")
 
 
-def _id_set(ids: Collection[str] | None) -> set[str] | None:
-    if isinstance(ids, str):
-        return {ids}
-    return None if ids is None else set(ids)
+def _encode_replacement(queue: Queue[Any], selection: Selection, item: object) -> bytes:
+    if len(selection.ids or ()) != 1:
+        raise ValueError("item= replaces one dead letter's item, so give exactly one id")
+    try:
+        body = queue.codec.encode(item)
+        if queue.format != "wakeq":
+            wire.encode_bare(body, queue.format)
+    except InvalidItem as error:
+        raise InvalidItem(f"Queue {queue.name!r} refused the new item: {error}") from None
+    return body
 
 
 class Admin(BlockingClient[AsyncAdmin]):

@@ -7,7 +7,7 @@ import math
 import re
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from decimal import Decimal
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Required
@@ -39,6 +39,9 @@ MAX_UNPACKED_BYTES = 1024 * 1024
 MAX_ID_LENGTH = 256
 MAX_JOB_ID_LENGTH = 128
 MAX_REASON_LENGTH = 6000
+MAX_TRACEBACK_BYTES = 6000
+_MAX_EARLIER_FAILURES = 4
+_MAX_EARLIER_REASON = 200
 MAX_UNKNOWN_BYTES = 4096
 """The limit on the fields that a rewrite keeps without knowing them."""
 ROOM_FOR_NOTES = 2048
@@ -85,9 +88,29 @@ class Death:
 
     reason: str
     at: _Time
+    traceback: str = ""
+    host: str = ""
+    pid: _Count = 0
 
     def __post_init__(self) -> None:
-        self.reason = self.reason[:MAX_REASON_LENGTH]
+        self.reason, self.host = self.reason[:MAX_REASON_LENGTH], self.host[:255]
+        self.traceback = end_of(self.traceback, MAX_TRACEBACK_BYTES)
+
+
+def end_of(traceback: str, size: int) -> str:
+    """The last lines that fit in `size` bytes, since those say what went wrong."""
+    data = traceback.encode(errors="backslashreplace")
+    if len(data) <= size:
+        return data.decode()
+    kept = data[len(data) - size :].decode(errors="ignore")
+    return kept.partition("\n")[2] or kept
+
+
+def _latest(failures: list[tuple[float, str]]) -> list[tuple[float, str]]:
+    return [(at, reason[:_MAX_EARLIER_REASON]) for at, reason in failures[-_MAX_EARLIER_FAILURES:]]
+
+
+_History = Annotated[list[tuple[_Time, str]], AfterValidator(_latest)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +159,8 @@ class Pack:
     blob: str | None = None
     blob_bytes: int = 0
     death: Death | None = None
+    history: list[list[tuple[float, str]]] | None = None
+    """For each item, the time and reason of its latest failures that were retried."""
     unknown: dict[str, bytes] | None = None
     """Fields that another writer added, each as JSON. Every rewrite keeps them."""
     job: JobTag | None = None
@@ -158,10 +183,19 @@ class Pack:
             bodies=[self.bodies[i] for i in indexes] if self.bodies else [],
             headers=self.headers and [self.headers[i] for i in indexes],
             positions=self.positions and [self.positions[i] for i in indexes],
+            history=self.history and [self.history[i] for i in indexes],
             reads=0,
             alone=False,
             suspects=0,
         )
+
+    def note_failures(self, at: float, reasons: Sequence[str]) -> None:
+        """Add a failure to each item's history."""
+        earlier = self.history or [[]] * len(self)
+        self.history = [
+            _latest([*failures, (round(at, 3), reason)])
+            for failures, reason in zip(earlier, reasons, strict=True)
+        ]
 
     def pieces(self, indexes: Sequence[int], size: int) -> list["Pack"]:
         return [self.piece(indexes[i : i + size]) for i in range(0, len(indexes), size)]
@@ -186,6 +220,7 @@ class _FirstLine(TypedDict, total=False):
     blob: Annotated[str, Field(pattern=f"^{BLOB_NAME.pattern}$")] | None
     blob_bytes: _Count
     death: Death | None
+    history: list[_History] | None
 
 
 class _Format1(_FirstLine, total=False):
@@ -216,6 +251,10 @@ def encode(pack: Pack) -> str | None:
     for name in _OPTIONAL_FIELDS:
         if value := getattr(pack, name):
             fields[name] = value
+    if pack.death:
+        fields["death"] = {
+            k: v for k, v in asdict(pack.death).items() if v or k in ("reason", "at")
+        }
     fields["enqueued"] = round(pack.enqueued, 6)
     if pack.job:
         fields["job"], fields["positions"] = pack.job, _as_runs(pack.positions)
@@ -472,6 +511,8 @@ def _unpack(content: bytes, version: int) -> Pack:
         pack = Pack(**fields, headers=headers, unknown=_unknown_fields(others))
         if version > 1 and (job := others.get("job")):
             pack.job, pack.positions = job, _from_runs(others.get("positions") or [], len(pack))
+    if pack.history and len(pack.history) != len(pack):
+        pack.history = None  # It only explains the items, so it must not cost them their run.
     if pack.blob:
         count = 1
     else:

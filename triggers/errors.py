@@ -7,11 +7,15 @@ _SECRET = re.compile(
 )
 
 
+def hide_secrets(text: str) -> str:
+    return _SECRET.sub(r"\1=***", text)
+
+
 class WakeqError(Exception):
     """The base of every error that wakeq raises. Its text never holds a key or a SAS."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(_SECRET.sub(r"\1=***", message))
+        super().__init__(hide_secrets(message))
 
 
 class ConfigurationError(WakeqError):

@@ -39,6 +39,8 @@ class Failure(NamedTuple):
     """It is a dead letter, whatever attempts it has left."""
     after: float | None = None
     ran: bool = True
+    traceback: str = ""
+    """Given only if the item becomes a dead letter."""
 
 
 class Deferral(NamedTuple):
@@ -234,7 +236,7 @@ def divide(
     pieces: list[Piece] = []
     released: defaultdict[Release, list[int]] = defaultdict(list)
     deferred: defaultdict[int, list[int]] = defaultdict(list)
-    retried: defaultdict[int, list[int]] = defaultdict(list)
+    retried: defaultdict[int, dict[int, str]] = defaultdict(dict)
     pack, is_last = progress.pack, is_last_attempt(progress, options)
     cleared = replace(pack, crashes=0, blames=0)  # An item that raised did not crash.
     backoff = options.retry.delay(1 + pack.attempts * options.doublings)
@@ -248,14 +250,18 @@ def divide(
             deferred[math.ceil(outcome.after)].append(index)
         elif outcome.final or is_last:
             dead = cleared.piece([index])
-            dead.attempts, dead.death = pack.attempts + outcome.ran, Death(outcome.reason, now)
+            dead.attempts = pack.attempts + outcome.ran
+            dead.death = Death(outcome.reason, now, outcome.traceback)
             pieces.append(Piece(dead))
         else:
-            retried[math.ceil(backoff if outcome.after is None else outcome.after)].append(index)
+            delay = math.ceil(backoff if outcome.after is None else outcome.after)
+            retried[delay][index] = outcome.reason
     for (size, delay), indexes in released.items():
         pieces += [Piece(part, delay, Release) for part in pack.pieces(indexes, size)]
     for delay, indexes in deferred.items():
         pieces.append(Piece(cleared.piece(indexes), delay, Deferral))
-    for delay, indexes in retried.items():
-        pieces.append(Piece(replace(cleared.piece(indexes), attempts=pack.attempts + 1), delay))
+    for delay, reasons in retried.items():
+        retry = replace(cleared.piece(list(reasons)), attempts=pack.attempts + 1)
+        retry.note_failures(now, list(reasons.values()))
+        pieces.append(Piece(retry, delay))
     return pieces

@@ -92,7 +92,7 @@ async def test_a_handler_gets_and_outputs_each_item_as_it_is(world, format, item
         ("bytes", [*map(in_base64, [*BYTES, random.Random(0).randbytes(49_152)]), GUID]),
         ("json", ['{"a":\n1}', "eyJhIjogMX0=", GUID]),
         ("base64", ['{"a": 1}', "eyJhIjogMX0="]),
-        ("wakeq", ['{"a": 1}', "eyJhIjogMX0=", GUID, "47e9120553", "wakeq:1:zlib:AAAA"]),
+        ("wakeq", [GUID, "47e9120553", "wakeq:1:zlib:AAAA"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -103,6 +103,16 @@ async def test_a_redrive_restores_a_bare_message_without_knowing_the_format(worl
     assert await world.admin.redrive(FROM_THE_CLI) == len(texts)
     assert await texts_in(world.store, "jobs") == sorted(texts)
     assert not [blob async for blob in world.blobs.scan("jobs")]
+
+
+@virtual
+async def test_a_readable_bare_message_on_a_default_queue_keeps_its_id_through_a_redrive(world):
+    await put(world, "jobs", '{"a": 1}', "eyJhIjogMX0=")
+    await drain(world, Queue("jobs"), reject)
+    ids = {letter.id for letter in await world.admin.dead_letters(FROM_THE_CLI)}
+    assert await world.admin.redrive(FROM_THE_CLI) == 2
+    waiting = await world.admin.peek(FROM_THE_CLI)
+    assert {(item.id, item.body) for item in waiting} == {(id, b'{"a": 1}') for id in ids}
 
 
 @each_format

@@ -43,7 +43,7 @@ def assert_harmless(text):
     """Whatever is accepted must survive all that a listener or an admin then does with it."""
     with contextlib.suppress(Unreadable, NewerFormat):
         pack = read(text)
-        assert len(letters_in("q", pack)) == len(pack)
+        assert len(letters_in(Queue("jobs"), pack)) == len(pack)
         dead = replace(pack.piece([0]), attempts=pack.attempts + 1, death=Death("é" * 500, 9))
         in_blob = replace(dead, blob="abc/" + "0" * 32)
         check_text(written := wire.encode(in_blob))

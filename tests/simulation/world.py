@@ -334,7 +334,8 @@ def _logging_to(world):
     class ToTrace(logging.Handler):
         def emit(self, record):
             world.note(world.loop.process, f"log: {record.getMessage()}")
-            if record.levelno >= logging.ERROR and record.exc_info:
+            is_dead_letter = hasattr(record, "item_id")  # It carries the handler's own error.
+            if record.levelno >= logging.ERROR and record.exc_info and not is_dead_letter:
                 world.violate("error", f"{record.getMessage()}: {record.exc_info[1]!r}")
 
     log = logging.getLogger("wakeq")
