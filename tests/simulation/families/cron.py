@@ -71,6 +71,7 @@ class CronFamily(Family):
         long_run = _LONG_RUNS.get(world.seed % 100)
         self._kind = long_run or rng.choice(("calm", "kills", "kills", "faults", "faults"))
         ticks = 1000 if long_run else 20
+        self._kill_odds = 0.02 if long_run else 0.1  # Restarts are most of a run's cost.
         world.note(None, f"{ticks} ticks; {self._kind}")
         world.network.latency = rng.choice((0.002, 0.02))
         world.loop.most_steps += 2000 * ticks
@@ -94,7 +95,7 @@ class CronFamily(Family):
         """They crowd around the ticks, and are over before the deploy."""
         faults = []
         for tick in range(_PERIOD, (ticks - 7) * _PERIOD, _PERIOD):
-            if rng.random() > (0.05 if ticks > 100 else 0.6):
+            if rng.random() > (0.02 if ticks > 100 else 0.6):
                 continue
             if self._kind == "faults":
                 at = tick + rng.choice((-2, -0.1, 0, 0.01))
@@ -140,7 +141,7 @@ class CronFamily(Family):
 
     def _may_kill_claimer(self, process):
         is_before_deploy = self.world.loop.now < self._deploy_at - 2 * _PERIOD
-        if self._kind == "kills" and is_before_deploy and self._rng.random() < 0.1:
+        if self._kind == "kills" and is_before_deploy and self._rng.random() < self._kill_odds:
             kill = Fault(0, "kill", process.name, 0.5, steps=self._rng.randint(0, 10))
             self.world.add_fault(kill)
 
