@@ -1,5 +1,7 @@
 """Starts an example by its command, and reads what it prints."""
 
+import http.client
+import json
 import os
 import subprocess
 import sys
@@ -21,6 +23,18 @@ def _command(module, arguments, cwd):
 
 def run(module, *arguments, cwd):
     return subprocess.run(**_command(module, arguments, cwd), capture_output=True, text=True)
+
+
+def post(port, order):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+    try:
+        connection.request(
+            "POST", "/orders", json.dumps(order), {"Content-Type": "application/json"}
+        )
+        response = connection.getresponse()
+        return response.status, json.load(response)
+    finally:
+        connection.close()
 
 
 class Service:

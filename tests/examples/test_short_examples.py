@@ -1,7 +1,6 @@
 """The quickstart, the web app and the Event Grid consumer, each by its documented command."""
 
 import base64
-import http.client
 import json
 import os
 import re
@@ -13,7 +12,7 @@ from azure.storage.queue import QueueClient
 
 from examples.event_grid import worker as event_grid
 from listener.testing import Harness
-from tests.examples.running import run, started
+from tests.examples.running import post, run, started
 from tests.support.waiting import wait_until
 
 GUNICORN = (
@@ -41,18 +40,6 @@ def test_the_quickstart_needs_no_settings(tmp_path):
 def test_the_quickstart_moves_to_azure_by_its_settings(env, tmp_path):
     check_quickstart(tmp_path)
     assert not (tmp_path / ".wakeq").exists()
-
-
-def post(port, order):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
-    try:
-        connection.request(
-            "POST", "/orders", json.dumps(order), {"Content-Type": "application/json"}
-        )
-        response = connection.getresponse()
-        return response.status, json.load(response)
-    finally:
-        connection.close()
 
 
 @on_azure

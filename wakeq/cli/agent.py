@@ -66,7 +66,7 @@ def agent(
     ] = None,
     queues: Annotated[
         list[str] | None,
-        typer.Option("--queue", help="Watch this queue, in place of an app's; repeat for more."),
+        typer.Option("--queue", help="A queue or TOPIC/SUBSCRIBER to watch; repeat for more."),
     ] = None,
     slots: Annotated[
         int | None,

@@ -14,6 +14,7 @@ from wakeq.cli.shared import (
     Yes,
     confirm,
     counted,
+    label,
     report,
     with_settings,
 )
@@ -45,7 +46,7 @@ def list_letters(
         headings = ["Id", ">Attempts", "Died", "Reason"]
         output.console().print(output.item_table(headings, rows, [each.headers for each in shown]))
     else:
-        output.say(f"Queue {queue.name!r} has no dead letters")
+        output.say(f"Queue {label(queue)!r} has no dead letters")
     if len(letters) > len(shown):
         typer.echo(f"These are the first {limit:,}; --all lists the rest too", err=True)
 
@@ -64,7 +65,7 @@ def show(name: QueueName, ids: Ids = None, every: Every = False, as_json: AsJson
         output.print_json(list(map(_fields, letters)))
         return
     if not letters:
-        output.say(f"Queue {queue.name!r} has no dead letters")
+        output.say(f"Queue {label(queue)!r} has no dead letters")
     for letter in letters:
         output.say(f"id:       {letter.id}")
         output.say(f"attempts: {letter.attempts}")
@@ -91,7 +92,7 @@ def redrive(
         moved = admin.redrive(queue, chosen)
         if every:
             _warn_of_hidden(admin, queue, 0)
-    sentence = f"Redrove {counted(moved, 'dead letter')} to queue {queue.name!r}"
+    sentence = f"Redrove {counted(moved, 'dead letter')} to queue {label(queue)!r}"
     report(as_json, sentence, queue=queue.name, redriven=moved)
 
 
@@ -110,11 +111,11 @@ def purge(
         which = "every dead letter"
         if chosen:
             which = counted(len(_find(admin, queue, chosen)), "dead letter")
-        confirm(f"Delete {which} of queue {queue.name!r}?", yes)
+        confirm(f"Delete {which} of queue {label(queue)!r}?", yes)
         deleted = admin.purge_dead(queue, chosen)
         if every:
             _warn_of_hidden(admin, queue, 0)
-    sentence = f"Deleted {counted(deleted, 'dead letter')} of queue {queue.name!r}"
+    sentence = f"Deleted {counted(deleted, 'dead letter')} of queue {label(queue)!r}"
     report(as_json, sentence, queue=queue.name, deleted=deleted)
 
 
@@ -128,7 +129,9 @@ def _find(admin: Admin, queue: Queue[Any], ids: list[str]) -> list[DeadLetter]:
     letters = admin.dead_letters(queue, ids)
     if missing := set(ids) - {letter.id for letter in letters}:
         names = ", ".join(map(repr, sorted(missing)[:5]))
-        raise CommandError(f"Queue {queue.name!r} has no dead letter {names}; nothing was changed")
+        raise CommandError(
+            f"Queue {label(queue)!r} has no dead letter {names}; nothing was changed"
+        )
     return letters
 
 

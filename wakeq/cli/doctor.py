@@ -3,9 +3,9 @@
 import asyncio
 import os
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from rich.text import Text
@@ -15,6 +15,7 @@ from pubsub.connection import Connection
 from pubsub.settings import Options, read_settings
 from pubsub.stores.base import WITHOUT_RECORDS, Write
 from pubsub.stores.embedded import FolderStorage
+from pubsub.topics import Subscriber, Topic, list_topics
 from triggers import CloudQueueWorkDetectedTriggerEvent, LinkDown, LinkUp, Unavailable, WakeqError
 from triggers._runtime.clock import monotonic
 from triggers._runtime.text import printable
@@ -24,7 +25,10 @@ from triggers.router import TriggerRouter
 from triggers.servicebus import ServiceBusAddress
 from wakeq._import_names import NameTaken, check_import_names
 from wakeq.cli import output
-from wakeq.cli.shared import AsJson, counted, load_app, named_queue
+from wakeq.cli.shared import AsJson, counted, label, load_app, named_queue
+
+if TYPE_CHECKING:
+    from listener.description import QueueDescription
 
 _TIMEOUT = 30
 _LINK_ATTEMPTS = 4
@@ -58,9 +62,10 @@ def doctor(
         if not as_json:
             outcome = Text(f"{finding.outcome:8}", colours[finding.outcome])
             detail = printable(finding.detail)
-            console.print(Text.assemble(outcome, f"{finding.check:11}{detail}"), soft_wrap=True)
+            console.print(Text.assemble(outcome, f"{finding.check:12}{detail}"), soft_wrap=True)
 
-    checks = Doctor(load_app(spec).describe().arguments if spec else {}, print_finding)
+    app = load_app(spec).describe() if spec else None
+    checks = Doctor(app.arguments if app else {}, app.queues if app else (), print_finding)
     asyncio.run(checks.run())
     healthy = all(finding.outcome != "failed" for finding in checks.findings)
     if as_json:
@@ -76,8 +81,13 @@ class Finding:
 
 
 class Doctor:
-    def __init__(self, options: Options, on_finding: Callable[[Finding], None]) -> None:
-        self._options, self._on_finding = options.copy(), on_finding
+    def __init__(
+        self,
+        options: Options,
+        declared: Sequence["QueueDescription"],
+        on_finding: Callable[[Finding], None],
+    ) -> None:
+        self._options, self._declared, self._on_finding = options.copy(), declared, on_finding
         self._options["create"] = True
         self._queue = named_queue(f"wakeq-doctor-{os.urandom(6).hex()}")
         self._events: asyncio.Queue[object] = asyncio.Queue()
@@ -91,8 +101,11 @@ class Doctor:
         try:
             storage_works = await self._check("queues", self._queues, _STORAGE_FIX)
             await self._check("blobs", self._blobs, _STORAGE_FIX, "" if storage_works else "queues")
-            await self._check(
+            records_work = await self._check(
                 "records", self._records, _TABLE_FIX, "" if storage_works else "queues"
+            )
+            await self._check(
+                "subscribers", self._subscribers, _TABLE_FIX, "" if records_work else "records"
             )
             bus_works = True
             if channel := self._connection.channel:
@@ -175,6 +188,33 @@ class Doctor:
         finally:
             await records.commit(partition, [Write("check", None)])
         return "can write, read and delete the rows of timers, schedules and pauses"
+
+    async def _subscribers(self) -> str:
+        connection = self._connection
+        own = [each.queue for each in self._declared if isinstance(each.queue, Subscriber)]
+        outputs = [each.output for each in self._declared if isinstance(each.output, Topic)]
+        if not (connection.records or own or outputs):
+            return "there are no topics without records"
+        topics = await list_topics(connection.require_records("A topic"))
+        stored = [row.subscriber for t in topics for row in await connection.subscribers(t).rows()]
+        for subscriber in stored:
+            if not await connection.queue_client(subscriber, only_existing=True).search(0):
+                raise WakeqError(
+                    f"The queue of subscriber {label(subscriber)!r} is gone, so a publisher with "
+                    "create=False fails. Run `wakeq provision` for its app, or "
+                    f"`wakeq topics remove {label(subscriber)}`"
+                )
+        subscribed = {each.topic.name for each in stored + own}
+        for topic in outputs:
+            if topic.name not in subscribed and not topic.allow_no_subscribers:
+                raise WakeqError(
+                    f"Topic {topic.name!r} has no subscriber, so this app's outputs would wait. "
+                    "Start a subscriber's listener, or run `wakeq provision` for its app"
+                )
+        found = f"{counted(len(stored), 'subscriber')} of topics"
+        if absent := sorted(set(map(label, own)) - set(map(label, stored))):
+            found += f"; {', '.join(absent)} will collect nothing until this app has first run"
+        return found
 
     async def _subscribe(self) -> str:
         account = self._connection.settings.storage.account

@@ -1,9 +1,10 @@
 """`wakeq provision`: creates what a listener needs in Azure, and lists the roles to grant."""
 
 import asyncio
+import math
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,10 +14,11 @@ from pubsub.queue import Queue
 from pubsub.queue_client import POISON
 from pubsub.stores.azure.blobs import CONTAINER
 from pubsub.stores.azure.records import TABLE
+from pubsub.topics import Subscriber, Topic
 from triggers.events import queue_subject
 from triggers.servicebus import ServiceBusAddress
 from wakeq.cli import output
-from wakeq.cli.shared import FIRST_ANSWER, AppSpec, AsJson, CommandError, load_app
+from wakeq.cli.shared import FIRST_ANSWER, AppSpec, AsJson, CommandError, label, load_app
 
 _SEND, _CONTRIBUTE = "Storage Queue Data Message Sender", "Storage Queue Data Contributor"
 _BLOBS, _BUS_SEND = "Storage Blob Data Contributor", "Azure Service Bus Data Sender"
@@ -45,17 +47,24 @@ def provision(
     and sets each subscription's filters to the listener's present queues.
     """
     resources = Resources(load_app(spec), subscriptions or [])
-    if not dry_run:
-        asyncio.run(resources.create())
+    live_in = 0 if dry_run else math.ceil(asyncio.run(resources.create()))
     entities, roles = resources.entities(), resources.roles()
     if as_json:
-        output.print_json({"created": not dry_run, "entities": entities, "roles": roles})
+        facts = {"created": not dry_run, "entities": entities, "roles": roles}
+        output.print_json(facts | ({"live_in": live_in} if live_in else {}))
         return
     console = output.console()
-    rows = [(kind, ", ".join(names)) for kind, names in entities.items() if names]
+    rows = [
+        ("bus topics" if kind == "topics" else kind, ", ".join(names))
+        for kind, names in entities.items()
+        if names
+    ]
     console.print(output.table(["Needed" if dry_run else "Ready", "Names"], rows), "")
     grants = [(role.who, role.role, ", ".join(role.on), role.why) for role in roles]
     console.print(output.table(["Identity", "Least role in Azure", "On", "For"], grants))
+    if live_in:
+        output.say()
+        output.say(f"New subscribers are live in {live_in} s. Until then they may miss items")
 
 
 @dataclass(frozen=True)
@@ -67,14 +76,19 @@ class Role:
 
 
 class Resources:
-    """A listener's queues, container, table, topic and subscriptions, and the roles on them."""
+    """A listener's queues, subscribers and other Azure entities, and the roles on them."""
 
     def __init__(self, app: Listener, subscriptions: list[str]) -> None:
         description = app.describe()
         description.check()
         self._settings = settings = description.read_settings()
         self._inputs = [each.queue for each in description.queues]
-        self._outputs = [each.output for each in description.queues if each.output]
+        outputs = [each.output for each in description.queues if each.output]
+        self._outputs = [each for each in outputs if not isinstance(each, Topic)]
+        self._output_topics = [each for each in outputs if isinstance(each, Topic)]
+        self._subscribers = [each for each in self._inputs if isinstance(each, Subscriber)]
+        if (self._subscribers or self._output_topics) and not settings.records:
+            raise CommandError("This app uses topics, which need records: unset WAKEQ_RECORDS")
         observed = app.events.subjects()
         own = {queue_subject(settings.storage.account, queue.name) for queue in self._inputs}
         self._subjects = None if observed is None else observed | own
@@ -91,7 +105,9 @@ class Resources:
         names: list[str | None] = [*self._subscriptions] or [None]
         self._addresses = [replace(self._bus, subscription=n) for n in names] if self._bus else []
 
-    async def create(self) -> None:
+    async def create(self) -> float:
+        """Gives the seconds until every subscriber is live."""
+        live_in = 0.0
         connection = Connection(replace(self._settings, bus=None), Counter())
         try:
             for queue in self._inputs + self._outputs:
@@ -103,14 +119,19 @@ class Resources:
             await connection.blobs.create()
             if connection.records:
                 await connection.records.create()
+            for each in self._subscribers:
+                rows = connection.subscribers(each.topic)
+                live_in = max(live_in, await rows.add(each, connection.queue_client(each)))
         finally:
             await connection.close()
         for address in self._addresses:
             await address.provision(self._subjects)
+        return live_in
 
     def entities(self) -> dict[str, list[str]]:
         return {
             "queues": list(dict.fromkeys(self._read_queues() + _shards(self._outputs))),
+            "subscribers": list(map(label, self._subscribers)),
             "containers": [CONTAINER],
             "tables": [TABLE] if self._settings.records else [],
             "topics": [self._bus.topic] if self._bus else [],
@@ -124,15 +145,18 @@ class Resources:
         table = [f"table {TABLE}"] if self._settings.records else []
         shards = _shards(self._inputs)
         outputs = [name for name in _shards(self._outputs) if name not in read]
+        outputs += _subscribers_queues(self._output_topics)
+        topics = _subscribers_queues([each.topic for each in self._subscribers])
+        direct = _shards([each for each in self._inputs if not isinstance(each, Subscriber)])
         roles = [
-            Role("publisher", _SEND, shards, "putting items"),
+            Role("publisher", _SEND, direct + topics, "putting items"),
             Role("publisher", _BLOBS, container, "large items"),
-            Role("publisher", _TABLE_WRITE, table, "delays of over 60 s"),
+            Role("publisher", _TABLE_WRITE, table, "delays of over 60 s, jobs, topics"),
             Role("publisher", _BUS_SEND, topic, "sending triggers"),
             Role("listener", _CONTRIBUTE, read, "leases, counts, retries, dead letters"),
             Role("listener", _SEND, outputs, "putting outputs"),
             Role("listener", _BLOBS, container, "large items"),
-            Role("listener", _TABLE_WRITE, table, "timers, schedules, pauses"),
+            Role("listener", _TABLE_WRITE, table, "timers, schedules, pauses, jobs, topics"),
         ]
         if self._settings.create:
             roles += [
@@ -153,11 +177,19 @@ class Resources:
                     "receiving triggers",
                 ),
             ]
-        roles.append(Role("agent", _TABLE_READ, table, "timers, schedules, pauses"))
+        if self._subscribers and self._settings.create:
+            roles.append(Role("agent", _TABLE_WRITE, table, "timers, pauses, adding subscribers"))
+        else:
+            roles.append(Role("agent", _TABLE_READ, table, "timers, schedules, pauses"))
         return [role for role in roles if role.on]
 
     def _read_queues(self) -> list[str]:
         return _shards(self._inputs) + [queue.poison_name for queue in self._inputs]
+
+
+def _subscribers_queues(topics: list[Topic[Any]]) -> list[str]:
+    """Other services have subscribers too, so one app cannot list them."""
+    return list(dict.fromkeys(f"every subscriber's queue of {each.name}" for each in topics))
 
 
 def _shards(queues: list[Queue[object]]) -> list[str]:

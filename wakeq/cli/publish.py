@@ -8,14 +8,17 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from datetime import datetime
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pubsub import Admin, InvalidItem, NotAnnounced, Publisher, PublishError
+from pubsub import Admin, InvalidItem, NotAnnounced, Publisher, PublishError, Queue
+from pubsub.codec import RawJson
 from pubsub.headers import Headers, check_headers
 from pubsub.settings import read_settings
+from pubsub.topics import NoSubscribers, Subscriber, Topic
 from triggers import ConfigurationError
 from wakeq.cli import output
 from wakeq.cli.json_items import BadInput, JsonItems
@@ -27,11 +30,13 @@ from wakeq.cli.shared import (
     Format,
     QueueName,
     counted,
+    label,
     named_queue,
     no_queue,
     report,
     require_store,
 )
+from wakeq.cli.topics import subscribers_of
 
 if TYPE_CHECKING:  # `wakeq notify` starts faster without it.
     from rich.progress import Progress
@@ -49,10 +54,21 @@ Split = Callable[[Read, Callable[[list[Any]], None], Path], None]
 """Reads one file, and emits its items in batches."""
 
 
+class Kind(StrEnum):
+    QUEUE = "queue"
+    TOPIC = "topic"
+
+
 def publish(
-    name: QueueName,
+    name: Annotated[
+        str, typer.Argument(metavar="QUEUE|TOPIC", help="A queue, a topic or TOPIC/SUBSCRIBER.")
+    ],
     paths: Annotated[
         list[Path] | None, typer.Argument(metavar="FILE", help="The items; - for standard input.")
+    ] = None,
+    to: Annotated[
+        Kind | None,
+        typer.Option(help="What the name is.  [default: the one that exists, or a new queue]"),
     ] = None,
     delay: Annotated[
         int, typer.Option(min=0, metavar="SECONDS", help="Run the items no sooner than this.")
@@ -95,11 +111,10 @@ def publish(
     typed = _STDIN in paths and sys.stdin.isatty()
     if typed:
         typer.echo("Type the input; end with Ctrl-D", err=True)
-    existing = _existing_shards(name)
-    queue = named_queue(name, shards=shards or existing or 1, format=format.value)
+    queue, is_new = _destination(name, to, shards, format)
     stored, error = 0, None
     with Publisher() as publisher, _progress(hidden=typed) as progress:
-        bar = progress.add_task(queue.name, total=size or None, items=0)
+        bar = progress.add_task(label(queue), total=size or None, items=0)
 
         def advance(items: int) -> None:
             so_far = progress.tasks[0].fields["items"] + items
@@ -121,13 +136,39 @@ def publish(
             stored, error = stored + raised.stored, raised
         except (ValueError, OverflowError) as raised:  # The wait is too long.
             raise typer.BadParameter(str(raised)) from None
-    problem = _problem(reader, error, queue.name, stored, skip)
+    problem = _problem(reader, error, queue, stored, skip)
     if as_json or not problem:
-        which = "queue" if existing else "the new queue"
-        sentence = f"Published {counted(stored, 'item')} to {which} {queue.name!r}"
-        report(as_json, sentence, queue=queue.name, stored=stored, ok=not problem)
+        which = f"{'the new ' if is_new else ''}{_kind(queue)} {label(queue)!r}"
+        sentence = f"Published {counted(stored, 'item')} to {which}"
+        report(as_json, sentence, **{_kind(queue): queue.name}, stored=stored, ok=not problem)
     if problem:
         raise CommandError(problem)
+
+
+def _destination(
+    name: str, to: Kind | None, shards: int | None, format: Format
+) -> tuple[Queue[Any], bool]:
+    """Gives the queue or topic, and whether publishing will create it."""
+    queue = named_queue(name)
+    existing = _existing_shards(name)
+    if isinstance(queue, Subscriber):
+        if to is Kind.TOPIC:
+            raise typer.BadParameter("--to topic takes a topic's name, with no subscriber")
+        if existing == 0:
+            raise no_queue(label(queue))
+    elif to is None and subscribers_of(name, read_settings(bus="none")):
+        if existing:
+            raise CommandError(f"{name!r} is a queue and a topic: pass --to queue or --to topic")
+        to = Kind.TOPIC
+    if to is not Kind.TOPIC:
+        return named_queue(name, shards=shards or existing or 1, format=format), existing == 0
+    if shards or format is not Format.WAKEQ:
+        raise typer.BadParameter(f"{name!r} is a topic, which takes no --shards or --format")
+    return Topic(name, RawJson), False
+
+
+def _kind(queue: Queue[Any]) -> str:
+    return Kind.TOPIC.value if isinstance(queue, Topic) else Kind.QUEUE.value
 
 
 def _splitter(format: Format, lines: bool | None, whole: bool) -> Split:
@@ -185,17 +226,23 @@ def _parse_headers(pairs: list[str], format: Format) -> Headers:
 
 
 def _problem(
-    reader: "InputReader", error: PublishError | None, queue: str, stored: int, skip: int
+    reader: "InputReader", error: PublishError | None, queue: Queue[Any], stored: int, skip: int
 ) -> str | None:
     """What stopped the load, what is stored, and how to go on."""
-    so_far, unconfirmed = f"Stored {counted(stored, 'item')} in queue {queue!r}", False
+    so_far = f"Stored {counted(stored, 'item')} in {_kind(queue)} {label(queue)!r}"
+    unconfirmed = False
     read_all = reader.ended and not reader.failure
     if isinstance(error, NotAnnounced):
-        cause = f"{_no_trigger(error)}. Run `wakeq notify {queue}` once the bus is back"
+        cause = f"{_no_trigger(error)}. Run `wakeq notify {label(queue)}` once the bus is back"
         if read_all:
             return f"{so_far}, which is all: do not send them again. {cause}"
     elif isinstance(error, InvalidItem):
         cause = f"Item {skip + stored + 1:,} was refused: {error.__cause__}"
+    elif error and isinstance(error.__cause__ or error, NoSubscribers):
+        cause = (
+            f"Topic {queue.name!r} has no subscriber, so its items would be dropped. "
+            "Start a subscriber's listener or run `wakeq provision` first"
+        )
     elif error:
         cause, unconfirmed = str(error.__cause__).rstrip("."), True
     elif read_all:
@@ -220,21 +267,26 @@ def notify(
     ] = 0,
     shards: Shards = None,
 ) -> None:
-    """Send a trigger, for work that was stored without one."""
+    """Send a trigger, for work that was stored without one.
+
+    For a topic, each of its subscribers gets one.
+    """
     queue, settings = named_queue(name), read_settings()
     if not settings.bus:
         raise CommandError("The bus is set to none, so there is nobody to notify: listeners poll")
     if not items:
         require_store(settings.storage)
-    shards = shards or _existing_shards(name)
-    if not (shards or items):  # With --items, the queue need not exist yet.
-        raise no_queue(queue.name)
+    existing = shards or _existing_shards(name)
+    queues: list[Queue[Any]] = [] if existing else [*subscribers_of(queue.name, settings)]
+    if not (queues or items) and existing == 0:  # With --items, the queue need not exist yet.
+        raise no_queue(label(queue))
     with Publisher() as publisher:
-        try:
-            publisher.notify(named_queue(name, shards=shards or 1), payload_size=items)
-        except NotAnnounced as error:
-            raise CommandError(_no_trigger(error)) from None
-    report(False, f"Sent a trigger for queue {queue.name!r}")
+        for each in queues or [named_queue(name, shards=existing or 1)]:
+            try:
+                publisher.notify(each, payload_size=items)
+            except NotAnnounced as error:
+                raise CommandError(_no_trigger(error)) from None
+            report(False, f"Sent a trigger for queue {label(each)!r}")
 
 
 def _size_of(path: Path) -> int:
@@ -252,13 +304,14 @@ def _size_of(path: Path) -> int:
         raise CommandError(f"Cannot read {path}: {error.strerror}{hint}") from None
 
 
-def _existing_shards(name: str) -> int:
+def _existing_shards(name: str) -> int | None:
+    """None if this identity may add messages but not count. Every queue has shard 0."""
     queue = named_queue(name)
     with Admin(bus="none") as admin:
         try:
             return admin.shards(queue, patience=FIRST_ANSWER)
         except ConfigurationError:
-            return 1  # This identity may add messages but not count. Every queue has shard 0.
+            return None
 
 
 def _progress(*, hidden: bool) -> "Progress":

@@ -19,11 +19,13 @@ from wakeq.cli.shared import (
     Yes,
     confirm,
     counted,
+    label,
     named_queue,
     report,
     require_scheduled,
     require_store,
 )
+from wakeq.cli.topics import refuse_topic_name
 
 Limit = Annotated[int, typer.Option("--limit", "-n", min=1, help="The most items.")]
 ItemFormat = Annotated[Format, typer.Option(help="text or bytes, if the queue has that format.")]
@@ -38,8 +40,9 @@ def existing_queue(
     require_store(settings.storage)
     with Admin(storage=settings.storage, bus=settings.bus or "none") as admin:
         if not (shards := admin.shards(queue, patience=FIRST_ANSWER)):
-            require_scheduled(queue.name, admin.scheduled(queue, 1) if settings.records else None)
-        yield admin, named_queue(name, shards=shards or 1, format=format.value)
+            refuse_topic_name(queue, settings)
+            require_scheduled(label(queue), admin.scheduled(queue, 1) if settings.records else None)
+        yield admin, named_queue(name, shards=shards or 1, format=format)
 
 
 def peek(
@@ -63,7 +66,7 @@ def peek(
         elif hidden := admin.depth(queue).messages:
             output.say(f"Nothing is ready: {counted(hidden, 'message')} delayed or under lease")
         else:
-            output.say(f"Queue {queue.name!r} is empty")
+            output.say(f"Queue {label(queue)!r} is empty")
 
 
 def scheduled(
@@ -82,7 +85,7 @@ def scheduled(
         output.print_json({"queue": queue.name, "paused": paused, **schedule, "items": listed})
         return
     if paused:
-        output.say(f"Queue {queue.name!r} is paused, so nothing runs until `wakeq resume`")
+        output.say(f"Queue {label(queue)!r} is paused, so nothing runs until `wakeq resume`")
     if found.next_tick:
         output.say(f"The schedule {found.schedule} is next due at {output.when(found.next_tick)}")
     if items:
@@ -92,7 +95,7 @@ def scheduled(
         headings = ["Due", "Id", ">Attempts", "Item"]
         output.console().print(output.item_table(headings, rows, [i.headers for i in items]))
     elif not found.next_tick:
-        output.say(f"Queue {queue.name!r} has no timer and no schedule")
+        output.say(f"Queue {label(queue)!r} has no timer and no schedule")
 
 
 def _fields(item: Waiting, format: Format) -> dict[str, object]:
@@ -116,7 +119,7 @@ def resume(name: QueueName, as_json: AsJson = False) -> None:
 
 def _set_paused(name: str, paused: bool, as_json: bool) -> None:
     with existing_queue(name, needs_bus=True) as (admin, queue):
-        sentence = f"Queue {queue.name!r} is {'paused' if paused else 'resumed'}"
+        sentence = f"Queue {label(queue)!r} is {'paused' if paused else 'resumed'}"
         try:
             (admin.pause if paused else admin.resume)(queue)
         except NotAnnounced:
@@ -142,9 +145,9 @@ def purge(name: QueueName, yes: Yes = False, as_json: AsJson = False) -> None:
             depth = admin.depth(queue)
             held = counted(depth.messages, "message")
             held += f", {depth.timers:,} of them in timers" if depth.timers else ""
-            confirm(f"Delete everything in queue {queue.name!r} ({held})?", yes)
+            confirm(f"Delete everything in queue {label(queue)!r} ({held})?", yes)
         deleted = admin.purge(queue, on_progress=show_progress)
-    sentence = f"Deleted about {counted(deleted, 'message')} from queue {queue.name!r}"
+    sentence = f"Deleted about {counted(deleted, 'message')} from queue {label(queue)!r}"
     report(as_json, sentence, queue=queue.name, messages=deleted)
 
 
@@ -161,5 +164,5 @@ def clear_orphans(
     """
     with existing_queue(name) as (admin, queue):
         deleted = admin.clear_orphans(queue, older_than)
-    sentence = f"Deleted {counted(deleted, 'blob')} of queue {queue.name!r}"
+    sentence = f"Deleted {counted(deleted, 'blob')} of queue {label(queue)!r}"
     report(as_json, sentence, queue=queue.name, blobs=deleted)

@@ -17,6 +17,7 @@ from pubsub.codec import RawJson
 from pubsub.queue import Queue
 from pubsub.stores.base import Storage
 from pubsub.stores.embedded import FolderStorage
+from pubsub.topics import Subscriber, Topic
 from triggers.errors import WakeqError
 from wakeq._import_names import check_import_names
 from wakeq.cli import output
@@ -28,8 +29,8 @@ if TYPE_CHECKING:
 _SETTINGS = {
     "storage": "A connection string, an account URL or a folder.",
     "bus": "A connection string, a namespace host, a folder or none.",
-    "topic": "The topic that carries triggers.",
-    "records": "none, to do without timers, schedules and pauses.",
+    "topic": "The Service Bus topic that carries triggers.",
+    "records": "none, to do without timers, pauses, topics and jobs.",
 }
 _flags_given: list[str] = []
 _NO_LOGGING = logging.NullHandler()
@@ -61,7 +62,9 @@ class LogLevel(StrEnum):
 AppSpec = Annotated[
     str, typer.Argument(metavar="MODULE:APP", help="The module and its Listener, as worker:app.")
 ]
-QueueName = Annotated[str, typer.Argument(metavar="QUEUE", help="The queue's name.")]
+QueueName = Annotated[
+    str, typer.Argument(metavar="QUEUE", help="A queue's name, or TOPIC/SUBSCRIBER.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 LogLevelOption = Annotated[
@@ -111,15 +114,32 @@ def _with_options(wrapper: Callable[..., None], options: dict[str, object]) -> C
     return wrapper
 
 
-def named_queue(name: str, **options: Any) -> Queue[Any]:
-    """A queue whose items are JSON text, untouched, unless its format is text or bytes."""
+def named_queue(name: str, *, shards: int = 1, format: Format = Format.WAKEQ) -> Queue[Any]:
+    """The queue, or for `orders/billing` the subscriber.
+
+    Its items are JSON text, untouched, unless its format is text or bytes.
+    """
+    topic, slash, subscriber = name.partition("/")
+    if slash and format is not Format.WAKEQ:
+        raise typer.BadParameter("a subscriber has only the default --format")
     try:
-        return Queue(name, RawJson, **options)
+        if slash:
+            return Topic(topic, RawJson).subscriber(subscriber, shards=shards)
+        return Queue(name, RawJson, shards=shards, format=format.value)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
 
 
+def label(queue: Queue[Any]) -> str:
+    """The name that commands take and print."""
+    if isinstance(queue, Subscriber):
+        return f"{queue.topic.name}/{queue.subscriber_name}"
+    return queue.name
+
+
 def no_queue(name: str) -> CommandError:
+    if "/" in name:
+        return CommandError(f"There is no subscriber {name!r}; `wakeq topics` lists them")
     return CommandError(f"There is no queue {name!r}; check its name and WAKEQ_STORAGE")
 
 

@@ -11,8 +11,10 @@ from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
-from pubsub import AsyncAdmin, Depth, Queue
+from pubsub import Admin, AsyncAdmin, Depth, Queue
 from pubsub.settings import Settings, read_settings
+from pubsub.topics import Subscriber
+from triggers import ConfigurationError, Unavailable
 from triggers._runtime.lifecycle import Lifecycle, run_until_signalled
 from triggers._runtime.tasks import Tasks, all_of
 from triggers._runtime.text import printable
@@ -22,11 +24,13 @@ from wakeq.cli.shared import (
     AsJson,
     CommandError,
     counted,
+    label,
     load_app,
     named_queue,
     require_scheduled,
     require_store,
 )
+from wakeq.cli.topics import subscribers_of
 from wakeq.monitor import AccountMonitor
 
 _FRAME = 0.1
@@ -44,7 +48,7 @@ def top(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="QUEUE|MODULE:APP",
+            metavar="QUEUE|TOPIC|MODULE:APP",
             help="What to show.  [default: each queue that gets a trigger]",
         ),
     ] = None,
@@ -58,28 +62,51 @@ def top(
     """
     specs = [name for name in names or () if ":" in name or name.endswith(".py")]
     apps = list(map(load_app, specs))
-    queues = [named_queue(name).name for name in names or () if name not in specs]
-    queues += [each.queue.name for app in apps for each in app.describe().queues]
+    named = [named_queue(name) for name in names or () if name not in specs]
+    declared = [each.queue for app in apps for each in app.describe().queues]
     options = apps[0].describe().arguments if apps else {}
     options["create"] = True  # Use a temporary subscription, so as not to take the app's triggers.
     if once:
         options["bus"] = "none"
     settings = read_settings(**options)
-    if not (queues or settings.bus):
+    if not (named or declared or settings.bus):
         raise CommandError("Name the queues: with --once, or with no bus, no trigger can name them")
-    queues = list(dict.fromkeys(queues))
     if once:
         require_store(settings.storage)
+    found = [each for queue in named for each in _with_subscribers(queue, settings)]
+    queues = {queue.name: queue for queue in found + declared}
+    if once:
         asyncio.run(_print_once(settings, queues, as_json))
     else:
         view = TopView(settings, queues, as_json=as_json)
         run_until_signalled(view.serve, view.stop)
 
 
-async def _print_once(settings: Settings, queues: list[str], as_json: bool) -> None:
+def _with_subscribers(queue: Queue[Any], settings: Settings) -> list[Queue[Any]]:
+    """A topic's name stands for its subscribers, and for a queue of that name if there is one."""
+    # If storage is out of reach, the count that follows says so.
+    with (
+        contextlib.suppress(Unavailable, ConfigurationError),
+        Admin(storage=settings.storage, bus="none") as admin,
+    ):
+        exists = admin.shards(queue, patience=FIRST_ANSWER)
+        if subscribers := subscribers_of(queue.name, settings):
+            return [*([queue] if exists else []), *subscribers]
+    return [queue]
+
+
+def _names(name: str, queues: dict[str, Queue[Any]]) -> dict[str, Any]:
+    if isinstance(queue := queues.get(name), Subscriber):
+        return {"queue": name, "subscriber": label(queue)}
+    return {"queue": name}
+
+
+async def _print_once(settings: Settings, queues: dict[str, Queue[Any]], as_json: bool) -> None:
     async with AsyncAdmin(storage=settings.storage, bus="none", records=settings.records) as admin:
-        depths = await all_of([_depth_of_existing(admin, name, settings) for name in queues])
-    rows = [{"queue": name} | asdict(depth) for name, depth in zip(queues, depths, strict=True)]
+        depths = await all_of([_depth_of_existing(admin, q, settings) for q in queues.values()])
+    rows = [
+        _names(name, queues) | asdict(depth) for name, depth in zip(queues, depths, strict=True)
+    ]
     if as_json:
         output.print_json({"queues": rows})
     else:
@@ -87,20 +114,21 @@ async def _print_once(settings: Settings, queues: list[str], as_json: bool) -> N
 
 
 def _depth_cells(row: dict[str, Any]) -> list[Any]:
-    name = f"{row['queue']} (paused)" if row.get("paused") else row["queue"]
+    name = row.get("subscriber", row["queue"]) + (" (paused)" if row.get("paused") else "")
     return [name, *(row.get(figure, "?") for figure in _FIGURES)]
 
 
-async def _depth_of_existing(admin: AsyncAdmin, name: str, settings: Settings) -> Depth:
-    if not await admin.shards(Queue(name), patience=FIRST_ANSWER):
-        require_scheduled(name, await admin.scheduled(Queue(name), 1) if settings.records else None)
-    return await admin.depth(Queue(name))
+async def _depth_of_existing(admin: AsyncAdmin, queue: Queue[Any], settings: Settings) -> Depth:
+    if not await admin.shards(queue, patience=FIRST_ANSWER):
+        scheduled = await admin.scheduled(queue, 1) if settings.records else None
+        require_scheduled(label(queue), scheduled)
+    return await admin.depth(queue)
 
 
 class TopView:
     """Draws what an `AccountMonitor` knows, at each change."""
 
-    def __init__(self, settings: Settings, queues: list[str], *, as_json: bool) -> None:
+    def __init__(self, settings: Settings, queues: dict[str, Queue[Any]], *, as_json: bool) -> None:
         self._settings, self._named_queues, self._as_json = settings, queues, as_json
         self._stale = asyncio.Event()
         self._lifecycle = Lifecycle()
@@ -157,7 +185,7 @@ class TopView:
 
     def _snapshot(self) -> dict[str, Any]:
         queues = [
-            {"queue": name}
+            _names(name, self._named_queues)
             | (asdict(monitor.depth) if monitor.depth else {})
             | {"triggers": monitor.triggers, "at_rest": monitor.at_rest}
             for name, monitor in sorted(self._monitor.queues.items())
