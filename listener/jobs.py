@@ -209,9 +209,9 @@ class Jobs(QueueFeature, MessageFeature):
 
         run = self._runs[message] = _SingleRun(self._encode_result, on_news)
         progress.on_report = run.on_report
-        # A batch's value belongs to no one item, and `output=` already has a use for a value.
+        # A batch's value belongs to no one item. With `output=`, a value is a result only if asked.
         handler = self._chain.handler
-        if handler and not (handler.batching or handler.output):
+        if handler and not handler.batching and (self._queue.result_type or not handler.output):
             progress.on_result = run.on_result
 
     def _encode_result(self, result: object) -> bytes:

@@ -32,6 +32,7 @@ from pubsub import wire
 from pubsub.connection import Connection
 from pubsub.dead_letters import DeadLetter
 from pubsub.jobs_publisher import AsyncPublisher, Publisher
+from pubsub.jobs_store import JobEnded
 from pubsub.jobs_waiting import JobWaiters
 from pubsub.queue import Queue
 from pubsub.sender import on_uncovered
@@ -92,7 +93,9 @@ class Service:
         self._earlier_cancellations = self._task.cancelling() if self._task else 0
         self.lifecycle, self.wall_time = Lifecycle(), wall_clock()
         self._connection = connection = Connection(settings, Counter())
-        self._router = TriggerRouter(connection.bus, plan.bus_observers, self.lifecycle.fail)
+        self._router = TriggerRouter(
+            connection.bus, plan.bus_observers, self.lifecycle.fail, other_types=[JobEnded.__name__]
+        )
         self._isolation = CrashIsolation(self._is_running_items)
         self._startup_context = copy_context()
         """Start-up and shut-down hooks share it. All other user code gets copies of it."""

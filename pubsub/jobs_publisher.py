@@ -27,6 +27,7 @@ from pubsub.packing import fit, new_id, own_id
 from pubsub.queue import Queue, require_queue
 from pubsub.sender import Due
 from pubsub.timers import Timer
+from pubsub.topics import refuse_topic
 from pubsub.wire import MAX_JOB_ID_LENGTH, JobTag, Pack
 from triggers._runtime.clock import Duration, seconds, wall_time
 from triggers._runtime.log import get_logger
@@ -370,6 +371,7 @@ def _check_then(then: object) -> None:
 
 
 def _check_plain_queue(queue: Queue[Any], role: str) -> None:
+    refuse_topic(queue, "take a job or its status")
     if queue.format != "wakeq":
         raise ConfigurationError(
             f"{role} needs wakeq's own format, and {queue.name!r} has format={queue.format!r}, "

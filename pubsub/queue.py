@@ -45,7 +45,7 @@ class Queue(Generic[T, R]):
         shards: int = 1,
         id: Callable[[T], object] | None = None,
         key: Callable[[T], str] | None = None,
-        result: type[R] | None = None,
+        result: "TypeForm[R] | None" = None,
         format: Format = "wakeq",
         codec: Codec[T] | None = None,
     ) -> None: ...

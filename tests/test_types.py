@@ -17,7 +17,7 @@ from pydantic import BaseModel
 
 from listener.fibers import PoolFiber
 from wakeq import STOP, Admin, AsyncPublisher, Call, DeadLetter, Delivery, Harness, Listener
-from wakeq import Publisher, Queue, QueueState
+from wakeq import AsyncJob, Job, JobStatus, Publisher, Queue, QueueState
 
 
 class Charge(BaseModel):
@@ -35,6 +35,11 @@ assert_type(charges, Queue[Charge])
 assert_type(either, Queue[Charge | Line])
 assert_type(Queue("lists", list[int]), Queue[list[int]])
 assert_type(Queue("anything"), Queue[Any])
+reports = Queue("reports", Charge, result=Line)
+assert_type(reports, Queue[Charge, Line])
+assert_type(Queue("maybes", Charge, result=Line | None), Queue[Charge, Line | None])
+one_argument: Queue[Charge] = reports
+ended = Queue("ended", JobStatus)
 app = Listener(max_idle=timedelta(seconds=5), storage="./data")
 one, line = Charge(cents=1), Line(text="")
 
@@ -137,7 +142,17 @@ async def calls(delivery: Delivery, publisher: Publisher, later: AsyncPublisher)
     assert_type(publisher.publish(either, line), str)
     assert_type(await later.publish_many(lines, async_generator(one)), int)
     assert_type(Harness(app).outputs(lines), list[Line])
+    assert_type(publisher.submit(reports, one, id="a"), Job[Line])
+    assert_type(publisher.job(reports, "a").result(timeout=5), Line)
+    assert_type(publisher.submit(charges, one).result(), Any)
+    assert_type(publisher.submit_many(reports, [one], then=ended).wait(), JobStatus)
+    assert_type(await later.submit(reports, one), AsyncJob[Line])
+    assert_type(await later.job(reports, "a").result(), Line)
+    assert_type(app.publisher.submit(reports, one).result(), Line)
+    assert_type(Harness(app).submit(reports, one).result(), Line)
 
+    publisher.submit(reports, line)  # type: ignore[misc]
+    publisher.submit_many(reports, [one], then=lines)  # type: ignore[arg-type]
     plain(line)  # type: ignore[arg-type]
     publisher.publish(charges, line)  # type: ignore[misc]
     publisher.publish_many(charges, [line])  # type: ignore[misc]

@@ -137,7 +137,8 @@ async def test_an_ended_job_and_its_blob_are_cleared_out_and_then_nothing_is_rea
     assert len((await job.result()).text) == 100_000
     head = json.loads((await world.records.get("jobs:reports", "job:a")).data)
     digest = hashlib.sha256(f"reports/{head['submissions'][0]}/a".encode()).hexdigest()
-    assert await world.blobs.get(blob := f"reports--results/{digest[:32]}")
+    blob = f"reports--results/{digest[:32]}"
+    assert await world.blobs.get(blob)
     await asyncio.sleep(600)
     world.requests.clear()
     await asyncio.sleep(DAY - 1200)
@@ -270,4 +271,4 @@ async def test_plain_items_cost_no_request_about_jobs(world):
     await world.publisher.publish(reports, 1)
     await world.asleep(app)
     assert ran == [1]
-    assert [request for request in world.requests if request[1] == "jobs:reports"] == []
+    assert [request for request in world.requests if "jobs:reports" in request] == []
