@@ -88,7 +88,7 @@ class Jobs(QueueFeature, MessageFeature):
         """A message whose lease was lost may come back with its run, so these outlast leases."""
         self._reporting: set[Leased] = set()
         self._wake_watch, self._clear_at_changed = Signal(), Signal()
-        self._clear_at = self._cleared_at = -math.inf
+        self._clear_at = math.inf
         self._link_is_up = self._is_watching = self._must_look = False
         self._has_seen_a_job = self._is_clearing = False
 
@@ -274,20 +274,20 @@ class Jobs(QueueFeature, MessageFeature):
         if not self._has_seen_a_job:
             self._has_seen_a_job = True
             self._tasks.spawn(self._keep_clearing())
-        elif (time := monotonic() + keep) < self._clear_at:
+        if (time := monotonic() + keep) < self._clear_at:
             self._clear_at = time
             self._clear_at_changed.notify()
 
     async def _keep_clearing(self) -> None:
         while True:
-            wait = max(self._clear_at, self._cleared_at + _CLEAR_AT_MOST_EVERY) - monotonic()
-            if wait > 0 and await self._clear_at_changed.wait(wait if wait < math.inf else None):
-                continue
-            self._clear_at = math.inf
             # The items of a cancelled job are dropped only while its row is there.
             wait = _WHILE_PAUSED if self._consumer.watcher.is_paused else await self._clear()
-            self._cleared_at = monotonic()
-            self._clear_at = min(self._clear_at, self._cleared_at + wait)
+            self._clear_at = min(self._clear_at, monotonic() + wait)
+            await asyncio.sleep(_CLEAR_AT_MOST_EVERY)
+            while (wait := self._clear_at - monotonic()) > 0:
+                if not await self._clear_at_changed.wait(wait if wait < math.inf else None):
+                    break
+            self._clear_at = math.inf
 
     async def _clear(self) -> float:
         self._is_clearing = True

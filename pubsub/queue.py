@@ -45,7 +45,7 @@ class Queue(Generic[T, R]):
         shards: int = 1,
         id: Callable[[T], object] | None = None,
         key: Callable[[T], str] | None = None,
-        result: "TypeForm[R] | None" = None,
+        result: "TypeForm[R]" = ...,
         format: Format = "wakeq",
         codec: Codec[T] | None = None,
     ) -> None: ...
@@ -59,7 +59,7 @@ class Queue(Generic[T, R]):
         shards: int = 1,
         id: Callable[[T], object] | None = None,
         key: Callable[[T], str] | None = None,
-        result: "TypeForm[R] | None" = None,
+        result: "TypeForm[R]" = ...,
         format: Format = "wakeq",
         codec: Codec[T] | None = None,
     ) -> None: ...
@@ -72,7 +72,7 @@ class Queue(Generic[T, R]):
         shards: int = 1,
         id: Callable[[T], object] | None = None,
         key: Callable[[T], str] | None = None,
-        result: "TypeForm[R] | None" = None,
+        result: "TypeForm[R]" = ...,
         format: Format = "wakeq",
         codec: Codec[T],
     ) -> None: ...
@@ -85,7 +85,7 @@ class Queue(Generic[T, R]):
         shards: int = 1,
         id: Callable[[Any], object] | None = None,
         key: Callable[[Any], str] | None = None,
-        result: "TypeForm[R] | None" = None,
+        result: "TypeForm[R]" = ...,
         format: Format = "wakeq",
     ) -> None: ...
 
