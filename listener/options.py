@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Self, TypedDict, Unpack
 
 from listener.delivery import Middleware
+from pubsub.limits import Limit
 from pubsub.stores.base import MAX_MESSAGES_PER_READ, MAX_VISIBILITY
 from triggers._runtime.backoff import Backoff
 from triggers._runtime.clock import Duration, seconds
@@ -74,6 +75,7 @@ class HandlerArguments(TypedDict, total=False):
 
     concurrency: int
     per_key: int
+    limit: Limit | None
     lease: Duration
     max_attempts: int
     retry_for: Duration | None
@@ -92,6 +94,7 @@ class HandlerOptions:
     concurrency: int
     per_key: int
     """How many items of one key may run at once."""
+    limit: Limit | None
     lease: int
     max_attempts: int
     retry_for: float | None
@@ -121,6 +124,7 @@ class HandlerOptions:
         return cls(
             whole_number(given.get("concurrency", 32), "concurrency", 10_000),
             whole_number(given.get("per_key", 1), "per_key", 10_000),
+            _limit(given.get("limit")),
             math.ceil(seconds(given.get("lease", 30), "lease", least=1, most=MAX_VISIBILITY)),
             whole_number(given.get("max_attempts", attempts), "max_attempts"),
             None if retry_for is None else seconds(retry_for, "retry_for"),
@@ -160,6 +164,12 @@ def _middleware_list(middleware: Sequence[Middleware]) -> tuple[Middleware, ...]
     if not isinstance(middleware, Sequence):
         raise TypeError(f"middleware must be a list, as in middleware=[...], not {middleware!r}")
     return tuple(map(checked_middleware, middleware))
+
+
+def _limit(limit: Limit | None) -> Limit | None:
+    if not isinstance(limit, Limit | None):
+        raise TypeError(f"limit must be a Limit, as in limit=Limit(rate=10, per=60), not {limit!r}")
+    return limit
 
 
 def _rule(rule: WorkerRule) -> WorkerRule:

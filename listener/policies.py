@@ -21,6 +21,8 @@ class Policy(Protocol):
 
     items_per_call: int = 1
     keeps_order: bool = False
+    needs_done: bool = False
+    """Otherwise `done` is not called for a call that succeeds, which saves time."""
     blocked: int = 0
     """Items that wait for something other than a slot."""
 
@@ -62,7 +64,7 @@ class OneByOne(Policy):
         return (self._waiting.popleft(),)
 
 
-class _Batch(list[Entry]):
+class Batch(list[Entry]):
     halvings = 0
 
 
@@ -72,16 +74,14 @@ class Batches(Policy):
     def __init__(self, waiting: deque[Entry], batching: Batching, on_due: Callable[[], None]):
         self._waiting, self._on_due = waiting, on_due
         self.items_per_call, self._max_wait = batching
-        self._batches: deque[_Batch] = deque()
+        self._batches: deque[Batch] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self._overdue = False
 
     def calls_ready(self, free_slots: int) -> int:
         waiting, size = self._waiting, self.items_per_call
         while len(self._batches) < free_slots and len(waiting) >= (1 if self._overdue else size):
-            self._batches.append(
-                _Batch([waiting.popleft() for _ in range(min(size, len(waiting)))])
-            )
+            self._batches.append(Batch([waiting.popleft() for _ in range(min(size, len(waiting)))]))
             self._stop_timer()
         if not waiting:
             self._stop_timer()
@@ -93,11 +93,11 @@ class Batches(Policy):
         return self._batches.popleft()
 
     def split(self, taken: Sequence[Entry], failed: Sequence[Entry], most_halvings: float) -> bool:
-        assert isinstance(taken, _Batch)
+        assert isinstance(taken, Batch)
         halvings, middle = taken.halvings, len(failed) // 2
         if not middle or halvings >= most_halvings:
             return False
-        for half in (_Batch(failed[middle:]), _Batch(failed[:middle])):
+        for half in (Batch(failed[middle:]), Batch(failed[:middle])):
             half.halvings = halvings + 1
             self._batches.appendleft(half)
         return True
@@ -124,7 +124,7 @@ class OnePerKey(Policy):
     line becomes the owner and goes to the back of the waiting items.
     """
 
-    keeps_order = True
+    keeps_order = needs_done = True
 
     def __init__(self, waiting: deque[Entry], chain: CallChain, key_of: Callable[[Any], Hashable]):
         self._waiting, self._chain, self._key_of = waiting, chain, key_of

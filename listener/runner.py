@@ -40,12 +40,11 @@ class Runner:
         self._concurrency = chain.options.concurrency
         self._loop, self._slots = asyncio.get_running_loop(), Tasks(on_error)
         self.waiting: deque[Entry] = deque()
-        self.policy = self._choose_policy()
-        self._has_keys = self.policy.keeps_order
+        self.set_policy(self._choose_policy())
         self.busy_slots = self.finished = 0
         self.overruns = 0
         """Threads that are still running a `def` handler past its timeout."""
-        self.paused = self._stopping = self._cancelled = False
+        self.paused = self._stopping = self.is_cancelled = False
         self._slice_ends = 0.0
         self._forks = forks.depth
 
@@ -62,6 +61,10 @@ class Runner:
     @property
     def is_full(self) -> bool:
         return self.paused or self.busy_slots >= self._concurrency
+
+    def set_policy(self, policy: Policy) -> None:
+        """A feature may wrap the queue's own policy, before any item is added."""
+        self.policy, self._reports_done = policy, policy.needs_done
 
     def add(self, progress: Progress) -> None:
         self.waiting.extend(entries_of(progress))
@@ -99,7 +102,7 @@ class Runner:
         await self._slots.join(timeout)
 
     async def cancel(self) -> None:
-        self._cancelled = True
+        self.is_cancelled = True
         self._chain.cancel()
         await self._slots.cancel(1)
 
@@ -175,7 +178,7 @@ class Runner:
     def _record_success(self, run: Run) -> None:
         if forks.depth != self._forks:
             forks.exit_child(None)
-        if self._has_keys:
+        if self._reports_done:
             self.policy.done(run.taken)
         for progress, index, _ in run.entries:
             if run.outputs:
@@ -196,14 +199,14 @@ class Runner:
             call_on(self._loop, self.start_slots, self._chain.new_context())
         else:
             self.finished += len(run.entries)
-            self._chain.fail(run.entries, NotRun() if self._cancelled else error)
+            self._chain.fail(run.entries, NotRun() if self.is_cancelled else error)
 
     def _was_interrupted(self, error: BaseException) -> bool:
         """A handler's own `CancelledError` or `SystemExit` fails its item like any other error."""
         if isinstance(error, GeneratorExit | KeyboardInterrupt):
             raise error
         loop_is_ending = isinstance(error, asyncio.CancelledError) and self._is_loop_ending()
-        if self._cancelled or loop_is_ending:
+        if self.is_cancelled or loop_is_ending:
             self.paused = self._stopping = True
             return True
         # Before Python 3.13, a failed TaskGroup leaves its task marked as being cancelled.

@@ -1,13 +1,14 @@
 """Decides how many messages to lease, and how many waiting items to release. No I/O.
 
 Invariants:
-- With nothing leased and no read under way, a read is always allowed.
+- With nothing leased and no read under way, a read is allowed unless `items_wanted` is 0.
 - What is leased beyond the free slots can start in about a second, at the recent rate.
 - Messages that wait for a busy key cost only a few renewals for each item that finishes.
 """
 
 import math
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from listener.rules.outcome import WIDEST_SPLIT
@@ -77,6 +78,8 @@ class Prefetch:
         self._size_is_known = False
         self.requested = 0
         """Messages that the reads under way may bring."""
+        self.items_wanted: Callable[[], float] = lambda: math.inf
+        """A bound on reads, for a policy under which items wait although slots are free."""
 
     def hint(self, items: int, messages: int) -> None:
         """A trigger has said how full its messages are."""
@@ -107,6 +110,7 @@ class Prefetch:
         room = min(
             (capacity + soon - in_flight.startable) / per_message,
             (capacity + _MOST_ITEMS_AHEAD - in_flight.startable - in_flight.blocked) / per_message,
+            self.items_wanted() / per_message,
             self._most_messages(in_flight) - in_flight.messages,
             (most_bytes - in_flight.bytes) / self._bytes_per_message,
         )

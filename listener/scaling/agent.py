@@ -171,4 +171,4 @@ class Agent:
                 )
             return max(1, self._driver.instances) if monitor.has_ready_work else 0
         self._failing_queues.discard(monitor.name)
-        return needed
+        return int(min(needed, monitor.most_instances))

@@ -9,6 +9,7 @@ from listener.description import QueueDescription
 from listener.options import ReadOptions
 from listener.rules.wake import Found
 from listener.scaling.alarm import ReadOnlyAlarm
+from listener.scaling.cap import InstanceCap
 from listener.scaling.driver import TargetDriver
 from listener.scaling.estimate import BacklogEstimate, Sample
 from listener.scaling.policy import Backlog
@@ -64,6 +65,7 @@ class BacklogMonitor(Reader):
                 connection, description, on_error, self._on_paused, self._on_status
             )
         self._may_be_paused = self._alarm is not None
+        self._cap = InstanceCap(description, connection)
 
     def start(self) -> None:
         if self._alarm:
@@ -111,6 +113,11 @@ class BacklogMonitor(Reader):
     @property
     def has_ready_work(self) -> bool:
         return not self._may_be_paused and bool(self._is_due or self._estimate.ready)
+
+    @property
+    def most_instances(self) -> float:
+        """How many the queue's `Limit` can use."""
+        return self._cap.most(self._driver.instances)
 
     def notify(self) -> None:
         """Decide again whether a sample is needed, as when the number of instances has changed."""
@@ -197,7 +204,10 @@ class BacklogMonitor(Reader):
         if self._alarm and (self._is_due or not self._alarm.status):
             await self._alarm.catch_up()
         if not self._watcher.is_paused:
-            return await self._count_and_peek()
+            sample = await self._count_and_peek()
+            if has_instances and sample.messages:
+                await self._cap.measure()
+            return sample
         return (await self._count_and_peek()).hidden_only() if has_instances else Sample(0)
 
     async def _count_and_peek(self) -> Sample:
