@@ -18,7 +18,9 @@ POLL_INTERVAL = 1
 
 @contextlib.asynccontextmanager
 async def _queue(case):
-    async with QueueClient.from_connection_string(case.env["WAKEQ_STORAGE"], case.name) as queue:
+    async with QueueClient.from_connection_string(
+        case.env["WAKEQ_STORAGE"], case.name, api_version="2024-08-04"
+    ) as queue:
         with contextlib.suppress(ResourceExistsError):
             await queue.create_queue()
         yield queue

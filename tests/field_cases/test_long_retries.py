@@ -48,7 +48,7 @@ async def test_a_different_failure_gets_its_own_traceback(world, caplog):
     app.on(jobs, max_attempts=1)(lambda item: 1 / 0 if item % 2 else {}[item])
     await world.publisher.publish_many(jobs, range(300))
     await world.start(app)
-    traced = [record.exc_info[0] for record in caplog.records if record.exc_info]
+    traced = [record.exc_info[0] for record in logged(caplog, logging.WARNING) if record.exc_info]
     assert sorted(traced, key=str) == [KeyError, ZeroDivisionError]
     *lines, count = logged(caplog, logging.ERROR)
     assert (len(lines), count.args[0]) == (10, 290)

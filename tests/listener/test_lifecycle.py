@@ -36,7 +36,7 @@ async def test_stopping_finishes_running_items_and_releases_the_rest_at_once(wor
     await asyncio.sleep(0.01)
     assert [int(item.body) for item in await world.admin.peek(jobs)] == list(range(2, 10))
     await asyncio.wait([serving])
-    assert done == [(0, 1), (1, 1)]
+    assert sorted(done) == [(0, 1), (1, 1)]  # They end at the same moment.
     assert await world.store.count("jobs") == 1
 
 
