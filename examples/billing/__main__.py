@@ -10,13 +10,12 @@ from typing import Annotated
 import typer
 from rich.progress import MofNCompleteColumn, Progress
 
-from examples.billing import transactions
+from examples.billing import queues, transactions
 from examples.billing.crew import Crew, StageFailed
 from examples.billing.ledger import Ledger
-from examples.billing.queues import batches
-from examples.billing.run import admit, follow
+from examples.billing.run import admit, run_batch, unbilled
 from examples.billing.statements import money
-from wakeq import Publisher, WakeqError
+from wakeq import Admin, Publisher, WakeqError
 
 PRICE = 0.004 / 10_000  # US dollars a request: Azure's list price in July 2024.
 LOSSES_SHOWN = 10
@@ -56,36 +55,39 @@ def bill(file: Path, out: Path, processors: int, deadline: float) -> bool:
     began = time.monotonic()
     with Ledger(out) as ledger, Publisher() as publisher:
         batch = admit(file, ledger)
+        earlier = ledger.totals(batch.id).charges
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
         with Crew(processors) as crew, Progress(*columns) as bar:
-            task = bar.add_task("Billing")
-            publisher.publish(batches, batch)
-            for progress in follow(batch, ledger, crew):
-                bar.update(task, total=progress.size, completed=progress.settled)
+            task = bar.add_task("Billing", total=batch.size)
+            for status in run_batch(batch, publisher, ledger, crew):
+                bar.update(task, completed=status.done + status.dead)
             took = time.monotonic() - began
-        all_billed = show_result(ledger, batch.id)
+        all_billed = show_result(ledger, batch, earlier)
         verdict = "met" if took <= deadline else "MISSED"
         print(f"Time         {took:.1f} s; the deadline of {deadline:g} s was {verdict}")
         show_cost(crew.requests + publisher.requests, crew.queues)
     return all_billed
 
 
-def show_result(ledger: Ledger, batch: str) -> bool:
-    progress, losses = ledger.progress(batch), ledger.losses(batch)
-    statements = ledger.statements(batch)
-    before = progress.size - progress.billed - len(losses)
-    print(f"Transactions {progress.billed:,} billed now, {before:,} before, {len(losses):,} dead")
-    for loss in losses[:LOSSES_SHOWN]:
-        print(f"Dead letter  line {loss.line}, id {loss.id!r}: {loss.reason}")
+def show_result(ledger: Ledger, batch: queues.Batch, earlier: int) -> bool:
+    """`earlier` is how many charges the batch had before this run."""
+    with Admin() as admin:
+        losses = unbilled(batch, admin.dead_letters(queues.transactions), ledger)
+    totals, statements = ledger.totals(batch.id), ledger.statements(batch.id)
+    billed = totals.charges - earlier
+    before = batch.size - billed - len(losses)
+    print(f"Transactions {billed:,} billed now, {before:,} before, {len(losses):,} dead")
+    for lost, reason in losses[:LOSSES_SHOWN]:
+        print(f"Dead letter  line {lost.line}, id {lost.id!r}: {reason}")
     if len(losses) > LOSSES_SHOWN:
         print(f"             and {len(losses) - LOSSES_SHOWN:,} more")
-    print(f"Total        {money(ledger.total_cents(batch))}")
+    print(f"Total        {money(totals.cents)}")
     print(f"Statements   {statements if statements.exists() else 'none'}")
     return not losses
 
 
-def show_cost(requests: int, queues: int) -> None:
-    polls = queues * 24 * 3600
+def show_cost(requests: int, polled_queues: int) -> None:
+    polls = polled_queues * 24 * 3600
     print(f"Storage      {requests:,} requests, or ${requests * PRICE:.5f} on Azure")
     print("Idle day     0 requests; on Azure, triggers need Service Bus, which has its own fee")
     print(f"If polled    {polls:,} more a day, or ${polls * PRICE:.2f}, at one poll a second")

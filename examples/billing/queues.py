@@ -3,12 +3,16 @@
 from decimal import Decimal
 from typing import NamedTuple
 
-from wakeq import Queue
+from wakeq import JobStatus, Queue
 
 
 class Batch(NamedTuple):
     id: str
+    """The same for each run of the same file."""
     path: str
+    size: int
+    run: str
+    """The id of this run's two jobs: the one that splits the file, and the one that bills it."""
 
 
 class Transaction(NamedTuple):
@@ -20,25 +24,6 @@ class Transaction(NamedTuple):
     amount: Decimal
 
 
-class Charge(NamedTuple):
-    batch: str
-    line: int
-    id: str
-    customer: str
-    service: str
-    cents: int
-
-
-class Loss(NamedTuple):
-    """News of a dead letter: one line of a batch or, with no line, the batch itself."""
-
-    batch: str
-    reason: str
-    line: int | None = None
-    id: str | None = None
-
-
 batches = Queue("billing-batches", Batch)
 transactions = Queue("billing-transactions", Transaction)
-charges = Queue("billing-charges", Charge)
-losses = Queue("billing-losses", Loss)
+ended = Queue("billing-ended", JobStatus)

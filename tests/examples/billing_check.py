@@ -16,8 +16,7 @@ import typer
 
 from examples.billing.crew import Crew
 from examples.billing.ledger import Ledger
-from examples.billing.queues import batches
-from examples.billing.run import admit, follow
+from examples.billing.run import admit, run_batch
 from examples.billing.transactions import generate
 from pubsub import Publisher
 from tests.examples.billing_reference import expected_totals, stated_totals
@@ -41,19 +40,19 @@ class Result:
 
 
 class Killer:
-    """Kills processors and the controller in turn, at random points, then during the statements."""
+    """Kills each stage in turn, at random points, and then the controller during the statements."""
 
-    def __init__(self, crew, kills, seed):
-        self._crew, self._chance = crew, random.Random(seed)
+    def __init__(self, crew, size, kills, seed):
+        self._crew, self._size, self._chance = crew, size, random.Random(seed)
         self._points = sorted(self._chance.uniform(0.01, 0.8) for _ in range(kills))
         self._at_the_end = bool(kills)
         self.killed = []
 
-    def see(self, progress):
-        while self._points and progress.settled >= self._points[0] * progress.size:
+    def see(self, status):
+        while self._points and status.done + status.dead >= self._points[0] * self._size:
             self._points.pop(0)
-            self._kill("controller" if len(self.killed) % 2 else "processor")
-        if self._at_the_end and progress.settled == progress.size and progress.stale:
+            self._kill(("processor", "controller", "initiator")[len(self.killed) % 3])
+        if self._at_the_end and status.has_ended:
             self._at_the_end = False
             self._kill("controller")
 
@@ -73,10 +72,9 @@ def bill(source, folder, settings, *, proxy=None, kills=0, seed=0, quiet=10):
         with Ledger(folder) as ledger, Publisher() as publisher:
             batch = admit(source, ledger)
             with Crew(processors=2) as crew:
-                killer = Killer(crew, kills, seed)
-                publisher.publish(batches, batch)
-                for progress in follow(batch, ledger, crew):
-                    killer.see(progress)
+                killer = Killer(crew, batch.size, kills, seed)
+                for status in run_batch(batch, publisher, ledger, crew):
+                    killer.see(status)
                 seconds = time.monotonic() - began
                 wait_until(lambda: crew.asleep, timeout=90)
                 count = proxy.requests if proxy else lambda: crew.requests + publisher.requests

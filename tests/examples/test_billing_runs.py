@@ -5,10 +5,13 @@ from types import SimpleNamespace
 import pytest
 
 from examples.billing import run as running
+from examples.billing import worker
 from examples.billing.crew import StageFailed
 from examples.billing.ledger import Ledger
-from examples.billing.queues import Batch
+from examples.billing.queues import Batch, batches
 from examples.billing.transactions import generate
+from listener.testing import Harness
+from pubsub import Publisher
 from tests.examples import billing_check
 from tests.examples.billing_reference import expected_totals, stated_totals
 from tests.examples.running import run
@@ -45,9 +48,21 @@ def test_a_bad_file_bills_nothing(tmp_path):
 def test_an_open_batch_with_no_work_left_is_reported(tmp_path, monkeypatch):
     monkeypatch.setattr(running, "_STALLED_AFTER", 0)
     sleeping_crew = SimpleNamespace(asleep=True, revive=lambda: None)
-    with Ledger(tmp_path) as ledger, pytest.raises(StageFailed, match="the batch is open"):
-        ledger.open_batch("b", 1)
-        list(running.follow(Batch("b", ""), ledger, sleeping_crew))
+    with (
+        Ledger(tmp_path) as ledger,
+        Publisher(storage=str(tmp_path / "queues")) as publisher,
+        pytest.raises(StageFailed, match="the batch is open"),
+    ):
+        list(running.run_batch(Batch("b", "", 1, "run"), publisher, ledger, sleeping_crew))
+
+
+def test_the_initiators_dead_letter_fails_its_batch(tmp_path):
+    batch = Batch("b", str(tmp_path / "missing.csv"), 2, "run")
+    with Ledger(tmp_path) as ledger, Harness(worker.initiator, raise_errors=False) as harness:
+        crew = SimpleNamespace(asleep=False, revive=harness.drain)
+        with pytest.raises(StageFailed, match=r"became a dead letter: .*missing\.csv"):
+            list(running.run_batch(batch, harness, ledger, crew))
+        assert len(harness.dead_letters(batches)) == 1
 
 
 @pytest.mark.timeout(240)

@@ -51,6 +51,7 @@ _COMMANDS = {
     "cost": _Command(
         "cost", "Compare the cost and delay of polling and of triggers.", takes_settings=False
     ),
+    "job": _Command("job", "Show a job, wait for it or cancel it."),
     "topics": _Command("topics", "List topics' subscribers and their depths, or remove one."),
     "dead": _Command("dead", "List, show, redrive or purge dead letters."),
 }

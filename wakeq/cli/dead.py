@@ -1,10 +1,15 @@
 """`wakeq dead list`, `show`, `redrive` and `purge`."""
 
-from typing import Annotated, Any
+import os
+from typing import Annotated, Any, TypedDict
 
 import typer
+from pydantic_core import from_json
 
-from pubsub import Admin, DeadLetter, Queue
+from pubsub import Admin, DeadLetter, InvalidItem, Queue
+from pubsub.codec import RawJson
+from pubsub.settings import Options
+from triggers._runtime.text import describe
 from wakeq.cli import output
 from wakeq.cli.queues import existing_queue
 from wakeq.cli.shared import (
@@ -15,6 +20,8 @@ from wakeq.cli.shared import (
     confirm,
     counted,
     label,
+    load_app,
+    named_queue,
     report,
     with_settings,
 )
@@ -23,6 +30,18 @@ dead = typer.Typer(help="List, show, redrive or purge dead letters.")
 
 Ids = Annotated[list[str] | None, typer.Argument(metavar="ID", help="The items' ids.")]
 Every = Annotated[bool, typer.Option("--all", help="Every dead letter of the queue.")]
+Reason = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="Only those whose reason holds this text.")
+]
+OlderThan = Annotated[
+    int | None,
+    typer.Option(min=0, max=10**9, metavar="SECONDS", help="Only those dead for this long."),
+]
+
+
+class Filter(TypedDict, total=False):
+    reason: str
+    older_than: int
 
 
 @dead.command("list")
@@ -31,12 +50,15 @@ def list_letters(
     name: QueueName,
     limit: Annotated[int, typer.Option("--limit", "-n", min=1, help="The most to list.")] = 100,
     every: Every = False,
+    reason: Reason = None,
+    older_than: OlderThan = None,
     as_json: AsJson = False,
 ) -> None:
     """List a queue's dead letters, and why each died."""
+    only = _filter(reason, older_than)
     with existing_queue(name) as (admin, queue):
-        letters = admin.dead_letters(queue, limit=None if every else limit + 1)
-        if every or len(letters) <= limit:
+        letters = admin.dead_letters(queue, limit=None if every else limit + 1, **only)
+        if not only and (every or len(letters) <= limit):
             _warn_of_hidden(admin, queue, len(letters))
     shown = letters if every else letters[:limit]
     if as_json:
@@ -46,7 +68,7 @@ def list_letters(
         headings = ["Id", ">Attempts", "Died", "Reason"]
         output.console().print(output.item_table(headings, rows, [each.headers for each in shown]))
     else:
-        output.say(f"Queue {label(queue)!r} has no dead letters")
+        output.say(f"Queue {label(queue)!r} has no {'such ' if only else ''}dead letters")
     if len(letters) > len(shown):
         typer.echo(f"These are the first {limit:,}; --all lists the rest too", err=True)
 
@@ -55,14 +77,15 @@ def list_letters(
 @with_settings
 def show(name: QueueName, ids: Ids = None, every: Every = False, as_json: AsJson = False) -> None:
     """Show dead letters in full, with their items."""
-    chosen = _chosen(ids, every)
+    if bool(ids) == every:
+        raise typer.BadParameter("give either some ids or --all")
     with existing_queue(name) as (admin, queue):
         # Only a search by id loads large items from their blobs.
-        letters = _find(admin, queue, chosen or [each.id for each in admin.dead_letters(queue)])
+        letters = _find(admin, queue, ids or [each.id for each in admin.dead_letters(queue)])
         if every:
             _warn_of_hidden(admin, queue, len(letters))
     if as_json:
-        output.print_json(list(map(_fields, letters)))
+        output.print_json([_fields(letter) | _failure_fields(letter) for letter in letters])
         return
     if not letters:
         output.say(f"Queue {label(queue)!r} has no dead letters")
@@ -76,21 +99,43 @@ def show(name: QueueName, ids: Ids = None, every: Every = False, as_json: AsJson
             output.say(f"headers:  {output.headers_text(letter.headers)}")
         missing = letter.blob and not letter.body and f"(its blob {letter.blob} is gone)"
         output.say(f"item:     {missing or output.text_of(letter.body)}")
+        _print_failure(letter)
         output.say()
 
 
 @dead.command()
 @with_settings
 def redrive(
-    name: QueueName, ids: Ids = None, every: Every = False, as_json: AsJson = False
+    name: QueueName,
+    ids: Ids = None,
+    every: Every = False,
+    reason: Reason = None,
+    older_than: OlderThan = None,
+    item: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Replace the item of one dead letter.")
+    ] = None,
+    spec: Annotated[
+        str | None,
+        typer.Option("--app", metavar="MODULE:APP", help="Check --item by this listener's type."),
+    ] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Queue dead letters again, with their ids and fresh attempts."""
-    chosen = _chosen(ids, every)
-    with existing_queue(name, needs_bus=True) as (admin, queue):
+    only = _filter(reason, older_than)
+    chosen = _chosen(ids, every, only)
+    if item is not None and len(chosen or ()) != 1:
+        raise typer.BadParameter("--item replaces one dead letter's item, so give exactly one id")
+    declared, options = _declared_queue(name, spec) if spec else (None, None)
+    with existing_queue(name, needs_bus=True, options=options) as (admin, stored):
+        queue = declared or stored
+        edit = {} if item is None else {"item": _parse_item(item, declared)}
         if chosen:
             _find(admin, queue, chosen)
-        moved = admin.redrive(queue, chosen)
-        if every:
+        try:
+            moved = admin.redrive(queue, chosen, reason=reason, older_than=older_than, **edit)
+        except InvalidItem as error:
+            raise CommandError(f"{error}. Nothing was changed") from None
+        if not (chosen or only):
             _warn_of_hidden(admin, queue, 0)
     sentence = f"Redrove {counted(moved, 'dead letter')} to queue {label(queue)!r}"
     report(as_json, sentence, queue=queue.name, redriven=moved)
@@ -102,27 +147,95 @@ def purge(
     name: QueueName,
     ids: Ids = None,
     every: Every = False,
+    reason: Reason = None,
+    older_than: OlderThan = None,
     yes: Yes = False,
     as_json: AsJson = False,
 ) -> None:
     """Delete dead letters for good."""
-    chosen = _chosen(ids, every)
+    only = _filter(reason, older_than)
+    chosen = _chosen(ids, every, only)
     with existing_queue(name) as (admin, queue):
         which = "every dead letter"
         if chosen:
             which = counted(len(_find(admin, queue, chosen)), "dead letter")
+        if only and not yes:
+            which = counted(len(admin.dead_letters(queue, chosen, **only)), "dead letter")
         confirm(f"Delete {which} of queue {label(queue)!r}?", yes)
-        deleted = admin.purge_dead(queue, chosen)
-        if every:
+        deleted = admin.purge_dead(queue, chosen, **only)
+        if not (chosen or only):
             _warn_of_hidden(admin, queue, 0)
     sentence = f"Deleted {counted(deleted, 'dead letter')} of queue {label(queue)!r}"
     report(as_json, sentence, queue=queue.name, deleted=deleted)
 
 
-def _chosen(ids: list[str] | None, every: bool) -> list[str] | None:
-    if bool(ids) == every:
-        raise typer.BadParameter("give either some ids or --all")
+def _filter(reason: str | None, older_than: int | None) -> Filter:
+    only = Filter()
+    if reason == "":  # As from a shell variable that is not set.
+        raise typer.BadParameter("--reason is empty, and would select every dead letter")
+    if reason is not None:
+        only["reason"] = reason
+    if older_than is not None:
+        only["older_than"] = older_than
+    return only
+
+
+def _chosen(ids: list[str] | None, every: bool, only: Filter) -> list[str] | None:
+    if (ids and every) or not (ids or every or only):
+        raise typer.BadParameter("give either some ids or --all, or --reason or --older-than")
     return ids or None
+
+
+def _declared_queue(name: str, spec: str) -> tuple[Queue[Any], Options]:
+    wanted, app = named_queue(name), load_app(spec).describe()
+    for each in app.queues:
+        if each.queue.name == wanted.name:
+            return each.queue, app.arguments
+    names = ", ".join(label(each.queue) for each in app.queues) or "none"
+    raise CommandError(f"{spec} has no handler for queue {label(wanted)!r}. Its queues: {names}")
+
+
+def _parse_item(text: str, declared: Queue[Any] | None) -> object:
+    """As the app's type, or else as JSON that is stored the way it is written."""
+    data = os.fsencode(text)
+    try:
+        from_json(data, allow_inf_nan=False)
+    except ValueError as error:
+        raise typer.BadParameter(f"--item is not JSON: {error}") from None
+    data = data.translate(None, b"\r\n").strip()
+    if declared is None:
+        return RawJson(data)
+    try:
+        # The queue's own codec may not read JSON.
+        return Queue(declared.name, declared.item_type).codec.decode(data)
+    except (TypeError, ValueError) as error:
+        raise CommandError(
+            f"--item does not fit queue {label(declared)!r}: {describe(error)}. Nothing was changed"
+        ) from None
+
+
+def _print_failure(letter: DeadLetter) -> None:
+    """Its lines are indented, so that none can pass for another field or letter."""
+    if letter.host:
+        output.say(f"where:    {letter.host}, process {letter.pid}")
+    if len(letter.history) > 1:
+        output.say("history:")
+        for attempt in letter.history:
+            output.say(f"    {output.when(attempt.at)}  {attempt.reason}")
+    if letter.traceback:
+        output.say("traceback:")
+        for line in letter.traceback.rstrip("\n").split("\n"):
+            output.say(f"    {line}")
+
+
+def _failure_fields(letter: DeadLetter) -> dict[str, object]:
+    history = [attempt._asdict() for attempt in letter.history]
+    return {
+        "host": letter.host,
+        "pid": letter.pid,
+        "history": history,
+        "traceback": letter.traceback,
+    }
 
 
 def _find(admin: Admin, queue: Queue[Any], ids: list[str]) -> list[DeadLetter]:

@@ -15,6 +15,7 @@ from triggers._runtime.text import printable
 
 if TYPE_CHECKING:  # Rich takes a tenth of a command's time, and JSON does not need it.
     from rich.console import Console
+    from rich.progress import Progress
     from rich.table import Table
     from rich.text import Text
 
@@ -29,6 +30,22 @@ def console(*, stderr: bool = False) -> "Console":
     stream = sys.stderr if stderr else sys.stdout
     width = None if stream.isatty() else 10_000
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def progress_bar(*, hidden: bool = False) -> "Progress":
+    """Shown on standard error if that is a terminal. Each task has the field `items`."""
+    from rich import progress
+
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("{task.fields[items]:,} items"),
+        progress.TimeElapsedColumn(),
+        console=console(stderr=True),
+        transient=True,
+        disable=hidden or not sys.stderr.isatty(),
+    )
 
 
 def say(line: str = "") -> None:

@@ -1,26 +1,30 @@
 """`wakeq publish` and `wakeq notify`."""
 
 import io
+import itertools
 import os
 import queue
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from pubsub import Admin, InvalidItem, NotAnnounced, Publisher, PublishError, Queue
 from pubsub.codec import RawJson
 from pubsub.headers import Headers, check_headers
+from pubsub.packing import new_id
 from pubsub.settings import read_settings
 from pubsub.topics import NoSubscribers, Subscriber, Topic
 from triggers import ConfigurationError
 from wakeq.cli import output
+from wakeq.cli.job import exit_for, summary, wait_with_progress
 from wakeq.cli.json_items import BadInput, JsonItems
 from wakeq.cli.plain_items import Read, text_lines, whole_bytes, whole_text
 from wakeq.cli.shared import (
@@ -37,9 +41,6 @@ from wakeq.cli.shared import (
     require_store,
 )
 from wakeq.cli.topics import subscribers_of
-
-if TYPE_CHECKING:  # `wakeq notify` starts faster without it.
-    from rich.progress import Progress
 
 Shards = Annotated[
     int | None, typer.Option(min=1, help="The queue's shards.  [default: as many as it has]")
@@ -95,6 +96,9 @@ def publish(
         typer.Option("--lines/--array", help="Whether an array is one item, or holds the items."),
     ] = None,
     skip: Annotated[int, typer.Option(min=0, help="Leave out this many items, to resume.")] = 0,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Submit the items as one job, and wait for its end.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Publish JSON, lines of text or whole files.
@@ -112,8 +116,10 @@ def publish(
     if typed:
         typer.echo("Type the input; end with Ctrl-D", err=True)
     queue, is_new = _destination(name, to, shards, format)
-    stored, error = 0, None
-    with Publisher() as publisher, _progress(hidden=typed) as progress:
+    if wait and (isinstance(queue, Topic) or format is not Format.WAKEQ):
+        raise typer.BadParameter("--wait needs a queue or a subscriber, with the default --format")
+    stored, error, job_id = 0, None, new_id() if wait else None
+    with Publisher() as publisher, output.progress_bar(hidden=typed) as progress:
         bar = progress.add_task(label(queue), total=size or None, items=0)
 
         def advance(items: int) -> None:
@@ -128,21 +134,42 @@ def publish(
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, interrupt)
         try:
-            for burst in reader.bursts():
-                stored += publisher.publish_many(
-                    queue, burst, delay=delay, at=due, pack=pack, headers=headers
+            if job_id:
+                items = itertools.chain.from_iterable(reader.bursts())
+                publisher.submit_many(
+                    queue, items, id=job_id, delay=delay, at=due, pack=pack, headers=headers
                 )
+                stored = reader.items_given
+            else:
+                for burst in reader.bursts():
+                    stored += publisher.publish_many(
+                        queue, burst, delay=delay, at=due, pack=pack, headers=headers
+                    )
         except PublishError as raised:
             stored, error = stored + raised.stored, raised
         except (ValueError, OverflowError) as raised:  # The wait is too long.
             raise typer.BadParameter(str(raised)) from None
     problem = _problem(reader, error, queue, stored, skip)
-    if as_json or not problem:
-        which = f"{'the new ' if is_new else ''}{_kind(queue)} {label(queue)!r}"
-        sentence = f"Published {counted(stored, 'item')} to {which}"
-        report(as_json, sentence, **{_kind(queue): queue.name}, stored=stored, ok=not problem)
+    which = f"{'the new ' if is_new else ''}{_kind(queue)} {label(queue)!r}"
+    sentence = f"Published {counted(stored, 'item')} to {which}"
+    facts: dict[str, Any] = {_kind(queue): queue.name, "stored": stored, "ok": not problem}
+    if job_id and not problem:
+        typer.echo(f"{sentence} as job {job_id}", err=True)
+        _wait_for_job(queue, job_id, as_json, facts)
+    elif as_json or not problem:
+        report(as_json, sentence, **facts)
     if problem:
         raise CommandError(problem)
+
+
+def _wait_for_job(queue: Queue[Any], id: str, as_json: bool, facts: dict[str, Any]) -> None:
+    """A signal now ends only the wait, and the job goes on."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    with Publisher() as publisher:
+        status = wait_with_progress(publisher.job(queue, id))
+    report(as_json, summary(status), **facts | {"ok": status.state == "done"}, job=asdict(status))
+    raise exit_for(status)
 
 
 def _destination(
@@ -314,21 +341,6 @@ def _existing_shards(name: str) -> int | None:
             return None
 
 
-def _progress(*, hidden: bool) -> "Progress":
-    from rich import progress
-
-    return progress.Progress(
-        progress.TextColumn("{task.description}"),
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TextColumn("{task.fields[items]:,} items"),
-        progress.TimeElapsedColumn(),
-        console=output.console(stderr=True),
-        transient=True,
-        disable=hidden or not sys.stderr.isatty(),
-    )
-
-
 class InputReader:
     """Reads the files' items on a thread, and gives them in bursts that end when the input pauses.
 
@@ -341,7 +353,7 @@ class InputReader:
         self._paths, self._split, self._to_skip, self._on_progress = paths, split, skip, advance
         self._batches: queue.Queue[list[Any] | Exception | None] = queue.Queue(2)
         self._batch: list[Any] = []
-        self.bytes_read = 0
+        self.bytes_read = self.items_given = 0
         self.ended = self.interrupted = False
         self.failure: Exception | None = None
         threading.Thread(target=self._read_items, name="wakeq-reader", daemon=True).start()
@@ -356,6 +368,7 @@ class InputReader:
             for item in self._batch:
                 if self.interrupted:
                     return
+                self.items_given += 1
                 yield item
             self._on_progress(len(self._batch))
             if not self._fetch():

@@ -8,7 +8,7 @@ import typer
 
 from pubsub import Admin, NotAnnounced, Queue
 from pubsub.admin import Waiting
-from pubsub.settings import read_settings
+from pubsub.settings import Options, read_settings
 from wakeq.cli import output
 from wakeq.cli.shared import (
     FIRST_ANSWER,
@@ -33,15 +33,28 @@ ItemFormat = Annotated[Format, typer.Option(help="text or bytes, if the queue ha
 
 @contextlib.contextmanager
 def existing_queue(
-    name: str, *, needs_bus: bool = False, format: Format = Format.WAKEQ
+    name: str,
+    *,
+    needs_bus: bool = False,
+    format: Format = Format.WAKEQ,
+    may_be_missing: bool = False,
+    options: Options | None = None,
 ) -> Iterator[tuple[Admin, Queue[Any]]]:
-    """An admin, and the queue with the number of shards that it has in storage."""
-    queue, settings = named_queue(name), read_settings(bus=None if needs_bus else "none")
+    """An admin, and the queue with the number of shards that it has in storage.
+
+    `options` are the settings in a listener's code.
+    """
+    options = options.copy() if options else {}
+    if not needs_bus:
+        options["bus"] = "none"
+    queue, settings = named_queue(name), read_settings(**options)
     require_store(settings.storage)
-    with Admin(storage=settings.storage, bus=settings.bus or "none") as admin:
+    with Admin(**options) as admin:
         if not (shards := admin.shards(queue, patience=FIRST_ANSWER)):
             refuse_topic_name(queue, settings)
-            require_scheduled(label(queue), admin.scheduled(queue, 1) if settings.records else None)
+            if not may_be_missing:
+                scheduled = admin.scheduled(queue, 1) if settings.records else None
+                require_scheduled(label(queue), scheduled)
         yield admin, named_queue(name, shards=shards or 1, format=format)
 
 
