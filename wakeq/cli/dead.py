@@ -205,9 +205,10 @@ def _parse_item(text: str, declared: Queue[Any] | None) -> object:
     data = data.translate(None, b"\r\n").strip()
     if declared is None:
         return RawJson(data)
+    item_type: Any = declared.item_type
     try:
         # The queue's own codec may not read JSON.
-        return Queue(declared.name, declared.item_type).codec.decode(data)
+        return Queue(declared.name, item_type).codec.decode(data)
     except (TypeError, ValueError) as error:
         raise CommandError(
             f"--item does not fit queue {label(declared)!r}: {describe(error)}. Nothing was changed"
