@@ -93,6 +93,8 @@ class Usage:
     """That of the limit which handed out the last ones."""
     booked_until: float = 0
     """Items have been deferred to come back at the limit's rate until then."""
+    busy_since: float = 0
+    """Every start time since then has been handed out. The agent reads it."""
     claims: tuple[Claim, ...] = ()
 
     @property

@@ -166,12 +166,14 @@ class Allowance:
             # The first must still be on time when the answer arrives.
             first, count = max(usage.next_start, now + self._lead), wanted + self._spares_wanted()
             times = [first + n * self._interval for n in range(count)]
+            if usage.next_start < now:
+                usage = replace(usage, busy_since=first)
             usage = replace(usage, next_start=times[-1] + self._interval, interval=self._interval)
         next_start = max(usage.next_start, now)
         booked_from = max(usage.booked_until, next_start + demand.calls * self._interval)
         if demand.deferred_calls:
             booked_until = booked_from + demand.deferred_calls * self._interval
-            usage = Usage(next_start, self._interval, booked_until, claims)
+            usage = replace(usage, next_start=next_start, booked_until=booked_until)
         self._permits = min(self._permits, permits)
         if usage != found:
             self._renew_at = -math.inf  # This write may take effect even if it seems to fail.

@@ -10,12 +10,15 @@ from datetime import timedelta
 import pytest
 
 from listener import Delivery, Listener
+from listener.rules.outcome import Progress
+from listener.runner import Runner
 from listener.testing import Harness
 from pubsub import Queue
 from pubsub.limits import Limit, LimitRows, Usage
 from pubsub.records import RecordClient
 from pubsub.settings import Settings
 from pubsub.stores.base import Write
+from pubsub.wire import Pack
 from tests.limits.rig import HOOKS, Calls, items, limit_requests, most_within, partner, rows
 from tests.support.virtual import now, virtual
 from tests.support.waiting import until
@@ -378,3 +381,19 @@ def test_a_timed_out_thread_keeps_its_permit(tmp_path):
         publisher.publish_many(HOOKS, items(2))
     app.run()
     assert events == ["start a 0", "end a 0", "start a 1", "end a 1"]
+
+
+@virtual
+async def test_items_that_are_added_one_at_a_time_share_one_permit(world, monkeypatch):
+    runners, init = [], Runner.__init__
+    monkeypatch.setattr(Runner, "__init__", lambda *args: runners.append(args[0]) or init(*args))
+    calls = Calls(takes=0.1)
+    await world.start(*calls.listeners(world, 1, Limit(concurrency=1, by=partner)))
+    for item in items(20):
+        ended = asyncio.Event()
+        pack = Pack([item], 0, [HOOKS.codec.encode(item)])
+        runners[0].add(Progress(pack, lambda progress, ended=ended: ended.set()))
+        runners[0].start_slots()
+        await ended.wait()
+    assert calls.items == items(20)
+    assert len(limit_requests(world)) <= 3
