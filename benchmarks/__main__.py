@@ -9,7 +9,7 @@ import traceback
 from benchmarks import report
 
 SECTIONS = ["peers", "latency", "idle", "sharing", "scale", "fibers", "agent", "operations"]
-SECTIONS += ["topics", "outbox"]
+SECTIONS += ["jobs", "topics", "outbox", "limits"]
 
 
 def main():

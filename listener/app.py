@@ -30,6 +30,7 @@ from pubsub.dead_letters import DeadLetter
 from pubsub.jobs_publisher import AsyncPublisher, Publisher
 from pubsub.queue import Queue
 from pubsub.settings import Options, Settings, check_names
+from pubsub.topics import refuse_topic
 from triggers._runtime.clock import Duration, seconds
 from triggers._runtime.lifecycle import run_until_signalled
 from triggers._runtime.log import get_logger
@@ -340,6 +341,7 @@ class Listener:
     def _plan_for(self, queue: Queue[Any]) -> QueuePlan:
         if not isinstance(queue, Queue):
             raise TypeError(f"expected a Queue, not {type(queue).__name__}")
+        refuse_topic(queue, "be listened to")
         plans = self._plan.queues
         return plans.get(queue.name) or plans.setdefault(
             queue.name, QueuePlan(queue, HandlerOptions.checked(queue.format))

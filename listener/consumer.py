@@ -549,7 +549,13 @@ class LeasedMessage:
         if is_last:
             outcomes.update(dict.fromkeys(_not_among(finished, progress.size), Release()))
         if progress.outputs:
-            await self._publish_outputs(newly_finished)
+            try:
+                await self._publish_outputs(newly_finished)
+            except Unavailable:
+                if not self._consumer.chain.shutting_down:
+                    raise
+                # A lease that was left to run out would count as a crash.
+                outcomes = dict.fromkeys(newly_finished, Release()) | outcomes
         pieces, kept = [], None
         if outcomes:
             self._all_succeeded = False

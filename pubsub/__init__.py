@@ -1,6 +1,14 @@
 """Queues, and publishing to them."""
 
-from pubsub.admin import Admin, AsyncAdmin, Depth, Scheduled, ScheduledItem, Waiting
+from pubsub.admin import (
+    Admin,
+    AsyncAdmin,
+    Depth,
+    Scheduled,
+    ScheduledItem,
+    SubscriberState,
+    Waiting,
+)
 from pubsub.codec import Codec
 from pubsub.dead_letters import DeadLetter
 from pubsub.errors import (
@@ -16,8 +24,10 @@ from pubsub.errors import (
 from pubsub.jobs import AsyncJob, Job
 from pubsub.jobs_publisher import AsyncPublisher, Publisher
 from pubsub.jobs_state import JobStatus
+from pubsub.limits import Limit
 from pubsub.queue import Queue
 from pubsub.stores.embedded import MemoryStorage
+from pubsub.topics import NoSubscribers, Subscriber, SubscribersFailed, Topic
 
 __all__ = [
     "Admin",
@@ -33,7 +43,9 @@ __all__ = [
     "JobFailed",
     "JobNotFound",
     "JobStatus",
+    "Limit",
     "MemoryStorage",
+    "NoSubscribers",
     "NotAnnounced",
     "PublishError",
     "Publisher",
@@ -42,5 +54,9 @@ __all__ = [
     "Scheduled",
     "ScheduledItem",
     "StorageFull",
+    "Subscriber",
+    "SubscriberState",
+    "SubscribersFailed",
+    "Topic",
     "Waiting",
 ]

@@ -20,6 +20,7 @@ from pubsub.dead_letters import (
 )
 from pubsub.errors import InvalidItem, TableNotFound
 from pubsub.headers import NO_HEADERS, Headers
+from pubsub.limits import LimitRows
 from pubsub.packing import EncodedPack, fit
 from pubsub.queue import Queue
 from pubsub.queue_client import POISON, TIMEOUT, QueueClient
@@ -181,10 +182,11 @@ class AsyncAdmin(AsyncClient):
         """
         client = self._existing(queue)
         timers = 0
-        if (connection := self._connection()).records:
+        if records := (connection := self._connection()).records:
             with contextlib.suppress(TableNotFound):
                 # Timers go first, so that one that fires meanwhile is cleared from the queue.
                 timers = await connection.timers(queue).purge()
+                await LimitRows(records, queue.name).forget_deferred()
         counts = await client.count_all(1, search=True)
 
         async def report() -> None:

@@ -42,7 +42,7 @@ class CloudQueueWorkDetectedTriggerEvent(BaseModel):
     does that anyway.
     """
     state_changed: bool = False
-    """The queue was paused or resumed, or its schedule changed. Read the timers' status now."""
+    """Its pause, its schedule, one of its jobs or its limit's permits changed. Read them now."""
 
     @property
     def is_about_records(self) -> bool:

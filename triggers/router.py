@@ -27,6 +27,8 @@ log = get_logger("wakeq.bus")
 
 WakeEvent = CloudQueueWorkDetectedTriggerEvent | LinkUp | LinkDown
 
+_OWN_TYPES = ("JobEnded", "CeleryMessage")
+"""How the names of wakeq's own events begin. A subscription to all triggers gets these too."""
 _PAUSE_CHECK_INTERVAL = TRIGGER_LIFE / 8
 
 
@@ -170,7 +172,8 @@ class TriggerRouter:
         known: set[type[BaseModel]] = {CloudQueueWorkDetectedTriggerEvent, *self.observers.types()}
         # Link events describe this process's own link, so nobody else may send one.
         types = [t for t in known - {LinkUp, LinkDown} if t.__name__ == envelope.type]
-        if not types and envelope.type not in self._other_types:
+        is_expected = envelope.type in self._other_types or envelope.type.startswith(_OWN_TYPES)
+        if not (types or is_expected):
             log.warning("Skipped an event of the unknown type %r", envelope.type[:100])
         for event_type in types:
             try:

@@ -32,11 +32,16 @@ if TYPE_CHECKING:
         JobFailed,
         JobNotFound,
         JobStatus,
+        Limit,
+        NoSubscribers,
         NotAnnounced,
         Publisher,
         PublishError,
         Queue,
         StorageFull,
+        Subscriber,
+        SubscribersFailed,
+        Topic,
     )
     from triggers import AsyncEventBus, ConfigurationError, EventBus, WakeqError
 
@@ -61,7 +66,9 @@ __all__ = [
     "JobFailed",
     "JobNotFound",
     "JobStatus",
+    "Limit",
     "Listener",
+    "NoSubscribers",
     "NotAnnounced",
     "PublishError",
     "Publisher",
@@ -71,6 +78,9 @@ __all__ = [
     "Retry",
     "State",
     "StorageFull",
+    "Subscriber",
+    "SubscribersFailed",
+    "Topic",
     "WakeqError",
     "table_rule",
 ]

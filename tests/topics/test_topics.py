@@ -320,3 +320,24 @@ async def test_an_output_with_no_subscriber_holds_up_no_shutdown_and_keeps_its_i
     runs = await serving(world, billing)
     await world.start(app)
     await until(lambda: items(runs["billing"]) == [5], 120)
+
+
+@virtual
+async def test_restarts_while_an_output_has_no_subscriber_make_no_dead_letter(world):
+    inputs = Queue("inputs", int)
+    await world.publisher.publish(inputs, 5)
+
+    async def forward(item):
+        return item
+
+    for restart in range(13):
+        if restart == 12:
+            runs = await serving(world, billing)
+        app = world.listener()
+        app.on(inputs, output=orders, max_attempts=2)(forward)
+        served = world.serve(app)
+        await asyncio.sleep(120)
+        app.stop()
+        await served
+    assert not await world.admin.dead_letters(inputs)
+    assert items(runs["billing"]) == [5]
