@@ -5,6 +5,8 @@ import psutil
 import pytest
 
 from tests.cli.command import Running, wakeq
+from tests.dashboard.rig import fetch, link
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -35,3 +37,16 @@ def test_an_interrupted_demo_leaves_nothing_behind(scratch):
         demo.process.send_signal(signal.SIGTERM)
         assert demo.wait() == 130
     assert not left_running(demo.lines[0]) and not list(scratch.iterdir())
+
+
+def test_the_dashboards_demo_has_live_work_and_leaves_nothing_behind(scratch, monkeypatch):
+    monkeypatch.setenv("WAKEQ_RECORDS", "not valid!")
+    with Running("demo", "--ui") as demo:
+        url = demo.saying("http://").split()[-1]
+        wait_until(lambda: "Running" in fetch(f"{url}queues/reports/jobs?id=report-1").text)
+        dead_letters = link(f"{url}dead", "billing.*/dead")
+        wait_until(lambda: "vat_rate" in fetch(dead_letters).text)
+        assert demo.stop() == 0
+    assert not [line for line in demo.lines if "Traceback" in line or "ERROR" in line]
+    shop = int(re.search(r"process (\d+)", demo.lines[0])[1])
+    assert not psutil.pid_exists(shop) and not list(scratch.iterdir())

@@ -16,8 +16,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from typing import Any
+from typing import Annotated, Any
 
+import typer
 from rich.console import Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -27,8 +28,9 @@ from rich.text import Text
 from listener import Listener
 from pubsub import Publisher, Queue
 from triggers.events import MAX_COVER
-from wakeq.cli import output
-from wakeq.cli.shared import AsJson, CommandError, counted
+from wakeq.cli import demo_shop, output
+from wakeq.cli.shared import AsJson, CommandError, counted, start_logging
+from wakeq.cli.ui import Port, serve_dashboard
 
 _BURST = 1500
 _IDLE_TIME = 2.0
@@ -42,13 +44,25 @@ Report = dict[str, Any]
 orders = Queue("orders", dict[str, float])
 
 
-def demo(as_json: AsJson = False) -> None:
+def demo(
+    ui: Annotated[
+        bool, typer.Option("--ui", help="Serve the dashboard of a small shop, with live work.")
+    ] = False,
+    port: Port = 0,
+    as_json: AsJson = False,
+) -> None:
     """Watch a listener sleep, wake, drain and sleep again.
 
     It runs a real listener and a real publisher, each in its own process, on the embedded store
-    in a temporary folder. It needs no settings, and takes under 20 seconds.
+    in a temporary folder. It needs no settings, and takes under 20 seconds. With --ui, it runs
+    until it is interrupted.
     """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if ui:
+        if as_json:
+            raise typer.BadParameter("--ui prints no JSON; give one or the other")
+        _serve_shop(port)
+        return
     console = output.console()
     console.quiet = as_json
     with (
@@ -60,6 +74,19 @@ def demo(as_json: AsJson = False) -> None:
         results = _Demo(listener, publisher, live).run()
     if as_json:
         output.print_json(results)
+
+
+def _serve_shop(port: int) -> None:
+    for name in [name for name in os.environ if name.startswith("WAKEQ_")]:
+        del os.environ[name]
+    start_logging(None)
+    with (
+        tempfile.TemporaryDirectory(prefix="wakeq-demo-") as folder,
+        _process("shop", folder) as shop,
+    ):
+        output.say(f"A small shop takes orders in process {shop.pid}, and some of its work fails.")
+        output.say(f"Its jobs are in the queue reports, from {demo_shop.FIRST_JOB} on.")
+        serve_dashboard(demo_shop.make_app(folder), port)
 
 
 @contextlib.contextmanager
@@ -230,4 +257,5 @@ def _run_publisher(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    {"listener": _run_listener, "publisher": _run_publisher}[sys.argv[1]](sys.argv[2])
+    roles = {"listener": _run_listener, "publisher": _run_publisher, "shop": demo_shop.run}
+    roles[sys.argv[1]](sys.argv[2])

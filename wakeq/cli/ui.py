@@ -6,7 +6,14 @@ import typer
 
 from triggers._runtime.lifecycle import run_until_signalled
 from wakeq.cli import output
-from wakeq.cli.shared import AppSpec, CommandError, LogLevelOption, load_app, start_logging
+from wakeq.cli.shared import (
+    AppSpec,
+    CommandError,
+    LogLevelOption,
+    load_app,
+    require_store,
+    start_logging,
+)
 
 if TYPE_CHECKING:
     from listener.app import Listener
@@ -20,6 +27,10 @@ def ui(
     spec: AppSpec,
     port: Port = 0,
     read_only: Annotated[bool, typer.Option("--read-only", help="Allow no changes.")] = False,
+    subscription: Annotated[
+        str | None,
+        typer.Option(help="An existing subscription for it alone.  [default: a temporary one]"),
+    ] = None,
     log_level: LogLevelOption = None,
 ) -> None:
     """Serve a dashboard, to see queues and repair them.
@@ -29,17 +40,20 @@ def ui(
     """
     app = load_app(spec)
     app.describe().check()
+    require_store(app.describe().read_settings().storage)
     start_logging(log_level)
-    serve_dashboard(app, port, read_only=read_only)
+    serve_dashboard(app, port, read_only=read_only, subscription=subscription)
 
 
-def serve_dashboard(app: "Listener", port: int, *, read_only: bool = False) -> None:
+def serve_dashboard(
+    app: "Listener", port: int, *, read_only: bool = False, subscription: str | None = None
+) -> None:
     """Print the address, and serve until a signal comes."""
     try:
         from wakeq.dashboard.server import LocalServer
     except ImportError as error:
         raise CommandError(str(error)) from None
-    server = LocalServer(app, port, read_only=read_only)
+    server = LocalServer(app, port, read_only=read_only, subscription=subscription)
     output.say(f"The dashboard is at {server.url}")
     output.say("Whoever has that address can use it. Press Ctrl-C to stop.")
     run_until_signalled(server.serve, server.stop)

@@ -13,6 +13,8 @@ from triggers._runtime.user_code import UserCode
 Access = Literal["read", "write"] | None
 Allow = Callable[[Request], Access | Awaitable[Access]]
 
+READ_ONLY = "You may read this dashboard, but change nothing."
+
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -59,8 +61,7 @@ class AccessControl:
         access: Access = await UserCode("wakeq-allow").call(self._allow, request)
         if access not in ("read", "write", None, False):
             raise TypeError(
-                f'allow= must return "read", "write" or None, not a {type(access).__name__} '
-                "of another value"
+                f'allow= returned a {type(access).__name__} that is not "read", "write" or None'
             )
         return access
 
@@ -75,7 +76,7 @@ class AccessControl:
         if request.method in ("GET", "HEAD"):
             return None
         if access != "write":
-            return "You may read this dashboard, but change nothing."
+            return READ_ONLY
         if not _is_same_origin(request):
             return "A change must come from one of the dashboard's own pages."
         return None

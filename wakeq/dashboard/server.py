@@ -23,11 +23,18 @@ from wakeq.dashboard.app import Dashboard
 
 
 class LocalServer:
-    def __init__(self, app: Listener, port: int = 0, *, read_only: bool = False) -> None:
+    def __init__(
+        self,
+        app: Listener,
+        port: int = 0,
+        *,
+        read_only: bool = False,
+        subscription: str | None = None,
+    ) -> None:
         async def allow(request: object) -> Access:
             return "read" if read_only else "write"
 
-        self.dashboard = Dashboard(app, allow=allow)
+        self.dashboard = Dashboard(app, allow=allow, subscription=subscription)
         try:
             self._socket = socket.create_server(("127.0.0.1", port))
         except OSError as error:
