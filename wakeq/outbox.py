@@ -19,6 +19,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from contextvars import Context
+from datetime import UTC, datetime
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import orjson
@@ -28,14 +29,14 @@ from listener.app import Listener
 from pubsub import tracing
 from pubsub.errors import InvalidItem
 from pubsub.headers import Headers, check_headers, with_trace
-from pubsub.packing import EncodedPack, Packer, new_id
+from pubsub.jobs_details import create_job, job_pack
+from pubsub.packing import EncodedPack, Packer, fit, new_id
 from pubsub.publisher import AsyncPublisher, HeadersFunction
 from pubsub.queue import Queue, require_queue
-from pubsub.sender import Due
 from pubsub.settings import Options, check_names
 from pubsub.stores.base import MAX_VISIBILITY
 from pubsub.topics import Topic
-from pubsub.wire import Pack
+from pubsub.wire import JobTag, Pack
 from triggers._runtime.backoff import Backoff
 from triggers._runtime.clock import Duration, monotonic, seconds, wall_clock, wall_time
 from triggers._runtime.forks import PerProcess
@@ -105,8 +106,12 @@ def _read_destination(text: str) -> Queue[Any]:
     raise ValueError("its destination is of a kind that needs a later wakeq")
 
 
-def _write_row(queue: Queue[Any], pack: Pack) -> Row:
-    fields = {
+def new_row_id() -> str:
+    return f"{time.time_ns() // 1000:014x}{os.urandom(9).hex()}"
+
+
+def _write_row(queue: Queue[Any], pack: Pack, at: datetime | None = None) -> Row:
+    fields: dict[str, object] = {
         "format": _ROW_FORMAT,
         "ids": pack.ids,
         "enqueued": pack.enqueued,
@@ -114,12 +119,15 @@ def _write_row(queue: Queue[Any], pack: Pack) -> Row:
         "typed": pack.typed,
         "headers": pack.headers[0] if pack.headers else {},  # One call's items share theirs.
     }
+    if pack.job:
+        fields |= {"job": pack.job, "at": at and at.timestamp()}
     content = b"\n".join([orjson.dumps(fields), *pack.bodies])
-    row_id = f"{time.time_ns() // 1000:014x}{os.urandom(9).hex()}"
+    row_id = pack.job.submission if pack.job else new_row_id()
     return Row(row_id, len(content), _write_destination(queue), content)
 
 
-def _read_pack(row: Row) -> Pack:
+def read_pack(row: Row) -> tuple[Pack, datetime | None]:
+    """Also gives the time at which a job is due, if it has one."""
     first_line, _, rest = row.pack.partition(b"\n")
     fields = orjson.loads(first_line)
     if fields["format"] != _ROW_FORMAT:
@@ -129,7 +137,11 @@ def _read_pack(row: Row) -> Pack:
     if len(bodies) != len(ids):
         raise ValueError("its items do not match their ids")
     each = [headers] * len(ids) if headers else None
-    return Pack(ids, fields["enqueued"], bodies, each, fields["delay"], typed=fields["typed"])
+    pack = Pack(ids, fields["enqueued"], bodies, each, fields["delay"], typed=fields["typed"])
+    if job := fields.get("job"):
+        pack.job, pack.positions = JobTag(**job), [0]
+    at = fields.get("at")
+    return pack, None if at is None else datetime.fromtimestamp(at, UTC)
 
 
 # What a database library provides
@@ -272,6 +284,23 @@ class OutboxCore:
                 tracing.sent_many(count)
         return count
 
+    def write_job(
+        self,
+        insert: Callable[[Row], None],
+        queue: Queue[T],
+        item: T,
+        tag: JobTag,
+        at: datetime | None,
+    ) -> None:
+        """`write`, for a job with details. The tag's `submission` is the id of its row."""
+        relay = self._relay()
+        relay.connection.require_records(f"A job of queue {queue.name!r}")
+        with tracing.sending(queue.name) as trace:
+            insert(_write_row(queue, job_pack(queue, item, tag, trace, relay.clock()), at))
+            self._request_look_early()
+            if trace:
+                tracing.sent_one(tag.id)
+
     def before_commit(self) -> None:
         """Wait until a look covers this commit, or for `LOOK_TIMEOUT`."""
         relay = self._relay()
@@ -340,9 +369,14 @@ class OutboxCore:
         if self._headers_function and (own := self._headers_function()) is not None:
             given = own if given is None else {**check_headers(own), **check_headers(given)}
         headers = with_trace(relay.publisher._gather_headers(queue, given), trace)
-        if not relay.covers_commit():  # The look is then stored while the transaction goes on.
-            call_on(relay.loop, relay.request_look, Context())
+        self._request_look_early()
         return Packer(queue, packed=True, delay=wait, clock=relay.clock, headers=headers)
+
+    def _request_look_early(self) -> None:
+        """The look is then stored while the transaction goes on."""
+        relay = self._relay()
+        if not relay.covers_commit():
+            call_on(relay.loop, relay.request_look, Context())
 
     def _relay(self) -> "_Relay":
         here = running_loop()
@@ -459,9 +493,15 @@ class _Relay:
             self._tasks.spawn(self._delete_sent())
 
     async def _send(self, row: Row) -> None:
-        pack, queue = _read_pack(row), _read_destination(row.destination)
-        sender = self.connection.sender(queue, pack.delay)
-        await sender.wait_for_trigger(await sender.store(pack, Due(pack.delay)))
+        (pack, at), queue = read_pack(row), _read_destination(row.destination)
+        due = await self.publisher._due(pack.delay, at)
+        sender, pack.delay = self.connection.sender(queue, due.delay), due.delay
+        if pack.job:  # It shares its message with no other item.
+            stored, _ = await sender.put(fit(pack)[0], due)
+            await create_job(self.connection, queue, pack)
+        else:
+            stored = await sender.store(pack, due)
+        await sender.wait_for_trigger(stored)
 
     async def _delete_sent(self) -> None:
         while self._sent:

@@ -1,0 +1,1 @@
+"""Where Django looks for an application's commands."""

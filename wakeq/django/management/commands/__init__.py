@@ -1,0 +1,1 @@
+"""The commands that wakeq adds to `manage.py`."""
