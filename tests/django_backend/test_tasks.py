@@ -127,6 +127,7 @@ def test_a_task_that_times_out_fails_and_is_announced(tasks, heard, tmp_path):
             wait_until(lambda: ("finished", Status.FAILED, Backend) in heard)
         finally:
             (tmp_path / "go").touch()
+        wait_until(lambda: not (tmp_path / "go").exists())
     (error,) = result.errors
     assert error.exception_class is JobFailed and "timeout" in error.traceback
     assert [status for name, status, _ in heard if name == "finished"] == [Status.FAILED]

@@ -11,10 +11,10 @@ from django.db import DatabaseError, connections, transaction
 from django.tasks import default_task_backend
 from django.test import override_settings
 
+from pubsub.topics import Topic
 from tests.django_backend.running import serving
 from tests.support.processes import record
 from tests.support.waiting import wait_until
-from pubsub.topics import Topic
 from wakeq import Admin, InvalidItem, Queue
 from wakeq.django import get_listener, get_worker, publish, publish_many
 from wakeq.django.transactions import outbox_for

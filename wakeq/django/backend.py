@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 from django.apps import apps
 from django.core import checks
@@ -72,7 +72,7 @@ class Backend(BaseTaskBackend):
         else:
             DetailedJobs(get_listener().publisher, queue).submit(message, tag, at)
         task_enqueued.send(type(self), task_result=result)
-        return result
+        return cast("TaskResult[P, R]", result)
 
     def get_result(self, result_id: str) -> AnyResult:
         if parsed := parse_result_id(result_id):

@@ -1,6 +1,7 @@
 """Makes the project's listener run tasks, and send what is left in its outboxes."""
 
 import functools
+import math
 import os
 import socket
 import time
@@ -64,7 +65,7 @@ class _TaskHandler:
     def __init__(self, app: Listener, backend: Backend, name: str) -> None:
         self._app, self._backend, self._queue = app, backend, queue_for(name, backend.alias)
         self._arguments = backend.read_options().handler
-        self._max_attempts = HandlerOptions.checked(**self._arguments).max_attempts
+        self._options = HandlerOptions.checked(**self._arguments)
         # Django's tasks expect no retry after an error. One whose worker died still runs again.
         self._retries_errors = bool(self._arguments.keys() & {"max_attempts", "retry_for"})
 
@@ -73,6 +74,8 @@ class _TaskHandler:
         self._app.on_dead_letter(self._announce_failure)
 
     def run_task(self, message: TaskMessage, delivery: Delivery) -> object:
+        # A thread that passes its timeout runs on, but its attempt has already failed.
+        deadline = time.monotonic() + (self._options.timeout or math.inf)
         jobs, worker = DetailedJobs(self._app.publisher, self._queue), _worker_id()
         change = functools.partial(
             jobs.change, message.id, message, delivery.enqueued_at.timestamp()
@@ -95,6 +98,8 @@ class _TaskHandler:
             change(lambda details, now: details.end_run(None, final=False))
             raise
         except Exception as error:
+            if time.monotonic() >= deadline:
+                raise
             final = self._is_final(error, delivery)
             recorded = class_path(type(error)), "".join(format_exception(error))
             details = change(lambda details, now: details.end_run(recorded, final=final))
@@ -103,12 +108,13 @@ class _TaskHandler:
                 if not isinstance(error, Reject):
                     raise Reject(describe(error)) from error
             raise
-        status = TaskResultStatus.SUCCESSFUL
-        self._finished(task_result(task, message, details, status, time.time(), value))
+        if time.monotonic() < deadline:
+            status = TaskResultStatus.SUCCESSFUL
+            self._finished(task_result(task, message, details, status, time.time(), value))
         return value
 
     def _is_final(self, error: Exception, delivery: Delivery) -> bool:
-        if isinstance(error, Reject) or delivery.attempt >= self._max_attempts:
+        if isinstance(error, Reject) or delivery.attempt >= self._options.max_attempts:
             return True
         return not (self._retries_errors or isinstance(error, Retry))
 

@@ -64,6 +64,7 @@ def dies_once(context):
 def waits_for(path):
     while not Path(path).exists():
         time.sleep(0.01)
+    Path(path).unlink()
 
 
 @task(backend="inline")
