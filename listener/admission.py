@@ -31,8 +31,8 @@ _TIME_TO_COME_BACK = 5.0
 _COME_BACK_CHECK_INTERVAL = 0.25
 
 _RELEASE = Release()
-_CRASHED = "its process died, or its lease ran out, on every attempt"
-_NO_BLOB = "its blob is gone; a duplicate of this message may already have been handled"
+CRASHED = "its process died, or its lease ran out, on every attempt"
+NO_BLOB = "its blob is gone; a duplicate of this message may already have been handled"
 
 
 class Candidate(Suspect, Protocol):
@@ -95,7 +95,7 @@ class Admission:
             progress.is_overdue = not time_left
         self._last_bare_suspect = message if is_bare_suspect else None
         if action is Action.DEAD:
-            progress.finish_unrun(Failure(_CRASHED, final=True, ran=False))
+            progress.finish_unrun(Failure(CRASHED, final=True, ran=False))
         elif action is Action.SPLIT:
             progress.finish_unrun(Release(math.ceil(progress.size / outcome.WIDEST_SPLIT)))
         elif not self._is_open:
@@ -210,7 +210,7 @@ class Admission:
             for index in range(progress.size):
                 progress.finish_with(unrun.get(index, _RELEASE), index)
         elif not progress.pack.bodies:
-            progress.finish_unrun(Failure(_NO_BLOB, final=True, ran=False))
+            progress.finish_unrun(Failure(NO_BLOB, final=True, ran=False))
         else:
             self._runner.add(progress)
             self._runner.start_slots()

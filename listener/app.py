@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, Generic, TypeVar, Unpack, overload
 
+from listener import keys
 from listener.delivery import Middleware
 from listener.description import Description, QueueDescription, Status
 from listener.options import (
@@ -360,6 +361,7 @@ class Listener:
                 f"Queue {queue.name!r} already has the handler {plan.handler.name}; "
                 "for more than one consumer, use app[queue].subscribe"
             )
+        keys.check_handler(queue, handler, options)
         service = self._running
         if service and queue.name in service.consumers:
             raise RuntimeError(f"Queue {queue.name!r} is running, so it cannot take a handler")

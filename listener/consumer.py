@@ -116,6 +116,10 @@ class Consumer(Reader):
     def items_per_message(self) -> float:
         return self._prefetch.items_per_message
 
+    def items_wanted_by_policy(self) -> float:
+        """Finite under a policy, such as a limit, that keeps items waiting by free slots."""
+        return self._prefetch.items_wanted()
+
     def has_room(self) -> bool:
         # Reads that overlap could overtake each other.
         if self.runner.paused or (self._keeps_order and self._prefetch.requested):
@@ -181,6 +185,10 @@ class Consumer(Reader):
     def _read_limit(self) -> int:
         admission = self._admission
         most = admission.most_to_read(self._batch_size, is_reading=self._prefetch.requested > 0)
+        for feature in self.message_features:
+            if (wanted := feature.items_wanted()) < math.inf:
+                room = math.ceil(wanted / self.items_per_message) - self._prefetch.requested
+                most = max(0, min(most, room))
         startable = self.runner.startable + sum(m.progress.size for m in admission.preparing)
         messages = len(self.leased) - len(admission.waiting_suspects)
         blocked = self.runner.policy.blocked
@@ -191,6 +199,8 @@ class Consumer(Reader):
         unreadable = None
         try:
             pack = wire.decode(message, self.queue)
+            if pack.turns and not self.connection.records:
+                raise NewerFormat("their items are in records, which are turned off")
         except Unreadable as error:
             pack, unreadable = wire.verbatim(message), error
         except NewerFormat as error:
@@ -205,7 +215,7 @@ class Consumer(Reader):
         if unreadable:
             leased.progress.finish_unrun(Failure(str(unreadable), final=True, ran=False))
         else:
-            if not pack.attempts:
+            if not (pack.attempts or pack.turns):
                 telemetry.record_latency(self.queue.name, wall_time() - pack.enqueued - pack.delay)
             if pack.bare and self.queue.format == "wakeq" and wire.is_bare(message):
                 pack.bare = None  # Its dead letter is redriven in a pack, which keeps its id.
@@ -289,6 +299,18 @@ class Consumer(Reader):
         if not self.leased:
             self.watcher.all_settled()
 
+    async def store_dead_letter(self, pack: Pack) -> None:
+        """Its trigger and hooks precede the deletion, so a crash repeats them and skips none."""
+        failures = self.uncovered.failures
+        await store_dead_letter(self.connection, self.client, pack, self.uncovered)
+        for letter in letters_in(self.queue, pack):
+            self.totals.dead_letters += 1
+            self.chain.failure_log.dead_letter(letter)
+            await self.hooks.dead_letter(letter)
+        await self.uncovered.wait()
+        if self.uncovered.failures != failures:
+            raise Unavailable("no trigger for its dead letter got through")
+
     # Pausing and stopping
 
     def set_paused(self, paused: bool) -> None:
@@ -334,6 +356,8 @@ class Consumer(Reader):
             log.warning("Queue %r stopped with handlers still running", self.queue.name)
             await self.runner.cancel()
         self.uncovered.give_up()
+        for feature in self.message_features:
+            await feature.stop_now()
         for message in self.leased.values():
             message.settle_now()
         await self.requests.join(_SETTLE_TIMEOUT_AT_STOP)
@@ -381,6 +405,8 @@ class LeasedMessage:
         self._saved_at = asked_at
         self._saving = self._renewing = self._settle_now = False
         self._all_succeeded = True
+        self.is_blamed = False
+        """It holds a turn that keeps killing its process. The key's first item must die for it."""
         self._reads: int
         self._begin_lease(message, asked_at)
 
@@ -394,7 +420,9 @@ class LeasedMessage:
 
     def triage(self) -> Action:
         triage = outcome.triage_bare if self.is_bare else outcome.triage
-        return triage(self._pack, self._reads, self._consumer.options.max_attempts)
+        action = triage(self._pack, self._reads, self._consumer.options.max_attempts)
+        self.is_blamed = action is Action.DEAD and self._pack.turns
+        return Action.RUN if self.is_blamed else action
 
     def rejoin(self, message: Message, pack: Pack, asked_at: float) -> bool:
         """A read has brought this message again. Take the new lease, if its run is still ours."""
@@ -613,7 +641,7 @@ class LeasedMessage:
         if self._lease is not Lease.HELD:
             raise LeaseLost("the lease was lost while the outcomes were being stored")
         if piece.pack.death:
-            await self._store_dead_letter(piece.pack)
+            await consumer.store_dead_letter(piece.pack)
             return
         if consumer.connection.is_timer(piece.delay):
             text = self._text if self.is_bare else None
@@ -625,19 +653,6 @@ class LeasedMessage:
             copy = EncodedPack(piece.pack, self._text)
             await self._client.put(self.shard, copy, piece.delay)
         consumer.on_requeued(self.shard, piece)
-
-    async def _store_dead_letter(self, pack: Pack) -> None:
-        """Its trigger and hooks precede the deletion, so a crash repeats them and skips none."""
-        consumer, uncovered = self._consumer, self._consumer.uncovered
-        failures = uncovered.failures
-        await store_dead_letter(consumer.connection, self._client, pack, uncovered)
-        for letter in letters_in(consumer.queue, pack):
-            consumer.totals.dead_letters += 1
-            consumer.chain.failure_log.dead_letter(letter)
-            await consumer.hooks.dead_letter(letter)
-        await uncovered.wait()
-        if uncovered.failures != failures:
-            raise Unavailable("no trigger for its dead letter got through")
 
     async def _hand_back(self, piece: Piece, text: str | None) -> None:
         async def update(receipt: str) -> None:

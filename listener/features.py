@@ -4,6 +4,7 @@
 that must see messages also adds a `MessageFeature` to `Consumer.message_features`.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
@@ -38,6 +39,14 @@ class Leased(Protocol):
 
 class MessageFeature(Protocol):
     """Steps around a message. One that raises `Unavailable` lets the message go, to come back."""
+
+    def items_wanted(self) -> float:
+        """A bound on reads, for one that keeps waiting what it has taken over."""
+        return math.inf
+
+    async def stop_now(self) -> None:
+        """The time to shut down is up, and its messages are about to be released."""
+        return
 
     def handles(self, pack: Pack) -> bool:
         """Asked once for each message. The first feature that says yes gets the calls below."""

@@ -44,6 +44,8 @@ class Runner:
         self.busy_slots = self.finished = 0
         self.overruns = 0
         """Threads that are still running a `def` handler past its timeout."""
+        self.on_overrun: Callable[[Progress, asyncio.Future[None]], None] | None = None
+        """For a feature that must know of such a thread, before its item fails."""
         self.paused = self._stopping = self.is_cancelled = False
         self._slice_ends = 0.0
         self._forks = forks.depth
@@ -226,6 +228,8 @@ class Runner:
             self.start_slots()
             self._on_room()
 
+        if self.on_overrun:
+            self.on_overrun(taken[0][0], thread)
         self.overruns += 1
         thread.add_done_callback(ended)
         if self.overruns >= most and not self.paused:

@@ -10,7 +10,7 @@ from contextvars import ContextVar, copy_context
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from listener import limits, telemetry, topics
+from listener import keys, limits, telemetry, topics
 from listener.consumer import Consumer
 from listener.delivery import Middleware
 from listener.description import Status
@@ -265,6 +265,7 @@ class Service:
             Jobs(consumer, self._job_waiters.wake, on_error),
             *topics.features_for(consumer, on_error),
             *limits.features_for(consumer, on_error),
+            *keys.features_for(consumer, on_error),
         ]
         with self._plan.lock:
             self.consumers[name] = consumer

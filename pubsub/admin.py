@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import heapq
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -20,6 +21,7 @@ from pubsub.dead_letters import (
 )
 from pubsub.errors import InvalidItem, TableNotFound
 from pubsub.headers import NO_HEADERS, Headers
+from pubsub.keys import KeyState
 from pubsub.limits import LimitRows
 from pubsub.packing import EncodedPack, fit
 from pubsub.queue import Queue
@@ -53,6 +55,8 @@ class Depth:
     paused: bool = False
     timers: int = 0
     """The part of `messages` that waits in timers, and so keeps no listener awake."""
+    keys: int = 0
+    """How many keys have work. Their part of `items` is exact."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,14 +117,26 @@ class AsyncAdmin(AsyncClient):
             return Depth(timers, items, 0, 0, paused=await self.is_paused(queue))
 
         ready, later = await all_of([self._depth_in_queue(queue), in_timers()])
+        keys = await self._key_states(queue) if queue.key or ready.keys or later.items else []
+        # A key that waits for long has its turn in a timer, which stands for the key's first item.
+        counted = min(later.items, sum(1 for key in keys if key.waits_for))
+        in_keys = sum(key.items for key in keys) - counted
+        in_queue = 0 if keys and ready.keys == ready.messages else ready.items
         return replace(
             ready,
+            keys=len(keys),
             messages=ready.messages + later.messages,
-            items=ready.items + later.items,
+            items=in_queue + later.items + in_keys,
             scheduled=later.items,
             paused=later.paused,
             timers=later.messages,
         )
+
+    async def busiest_keys(self, queue: Queue[Any], limit: int = 10) -> list[KeyState]:
+        """The keys with the most unfinished items, most first. The queue need not declare `key`."""
+        _check_limit(limit)
+        self._connection().require_records("Listing keys")
+        return heapq.nlargest(limit, await self._key_states(queue), key=lambda key: key.items)
 
     async def pause(self, queue: Queue[Any]) -> None:
         """Make listeners finish what they are running and start no more, until `resume`.
@@ -151,7 +167,7 @@ class AsyncAdmin(AsyncClient):
         async for timer in self._timers(queue, min(limit + 1, 100)):
             if len(items) >= limit:
                 break
-            if pack := await self._pack_in(queue, timer):
+            if (pack := await self._pack_in(queue, timer)) and not pack.turns:
                 items += _waiting(pack, ScheduledItem, due_at=_datetime(timer.due))
         if schedule is None:
             return Scheduled(items[:limit])
@@ -165,17 +181,26 @@ class AsyncAdmin(AsyncClient):
         return len(await client.search(0))
 
     async def peek(self, queue: Queue[Any], limit: int = 32) -> list[Waiting]:
-        """Items that are ready to run, from each shard's first 32 messages. Changes nothing."""
+        """Items that are ready to run, from each shard's first 32 messages. Changes nothing.
+
+        If keys are waiting for their turn, the first items of some keys follow.
+        """
         _check_limit(limit)
         client = self._existing(queue)
         counts = await client.count_all(1, search=True)
         packs = await self._sample(client, counts, max(1, limit))
-        return [item for pack in packs for item in _waiting(pack, Waiting)][:limit]
+        items = [item for pack in packs if not pack.turns for item in _waiting(pack, Waiting)]
+        if any(pack.turns for pack in packs) and (connection := self._connection()).records:
+            async for pack in connection.keys(queue).packs(rows_per_key=max(1, limit)):
+                items += _waiting(pack, Waiting)
+                if len(items) >= limit:
+                    break
+        return items[:limit]
 
     async def purge(
         self, queue: Queue[Any], on_progress: Callable[[int], object] | None = None
     ) -> int:
-        """Delete every message and timer. Returns about how many there were.
+        """Delete every message, timer and key. Returns about how many messages there were.
 
         The dead letters, the schedule and a pause all stay.
         While a long purge goes on, `on_progress` is called with the number of messages left.
@@ -187,6 +212,7 @@ class AsyncAdmin(AsyncClient):
                 # Timers go first, so that one that fires meanwhile is cleared from the queue.
                 timers = await connection.timers(queue).purge()
                 await LimitRows(records, queue.name).forget_deferred()
+            await connection.keys(queue).purge()
         counts = await client.count_all(1, search=True)
 
         async def report() -> None:
@@ -195,6 +221,8 @@ class AsyncAdmin(AsyncClient):
                     on_progress(sum(await client.count_all(len(counts), search=False, timeout=0)))
 
         await all_of([client.clear(shard, report) for shard in range(len(counts))])
+        if connection.records:  # A key that got work meanwhile may just have lost its turn.
+            await connection.keys(queue).purge()
         return sum(counts) + timers
 
     async def dead_letters(
@@ -282,8 +310,8 @@ class AsyncAdmin(AsyncClient):
         """Delete blobs that no message names, as a crash or a purge leaves them. Returns how many.
 
         Hidden messages cannot be searched, so the queue must be empty. Younger blobs are spared
-        because their messages may be on the way. So are those of timers, which an admin can see
-        only with records on: give it the same setting as the queue's publishers and listeners.
+        because their messages may be on the way. So are those of timers and keys, which an admin
+        sees only with records on: give it the same setting as the queue's publishers and listeners.
         """
         client = self._existing(queue)
         cutoff = wall_time() - seconds(older_than, "older_than")
@@ -291,10 +319,10 @@ class AsyncAdmin(AsyncClient):
         if not old:
             return 0
         # Items move between timers and the queue, so each is looked at twice, in turns.
-        in_timers = await self._blobs_in_timers(queue)
+        in_rows = await self._blobs_in_rows(queue)
         before = await client.count_all(1, search=True)
         dead = await self._dead_messages(client, None)
-        in_timers |= await self._blobs_in_timers(queue)
+        in_rows |= await self._blobs_in_rows(queue)
         after = await client.count_all(1, search=True)
         if any(before + after) or await client.count(POISON) != len(dead):
             raise WakeqError(f"Queue {queue.name!r} is in use; clear orphans when it is empty")
@@ -302,7 +330,7 @@ class AsyncAdmin(AsyncClient):
             raise WakeqError(f"Queue {queue.name!r} has dead letters that this wakeq cannot read")
         # A listener on the dead letters has dead letters of its own, which keep this queue's blobs.
         dead += await self._dead_messages(self._existing(Queue(queue.poison_name)), None)
-        named = {read_leniently(message).blob for message in dead} | in_timers
+        named = {read_leniently(message).blob for message in dead} | in_rows
         orphans = [name for name in old if name not in named]
         for name in orphans:
             await client.delete_blob(name)
@@ -368,15 +396,17 @@ class AsyncAdmin(AsyncClient):
         return self._connection().queue_client(queue, only_existing=True)
 
     async def _depth_in_queue(self, queue: Queue[Any]) -> Depth:
+        """Its `keys` is how many of the messages may hold turns."""
         client = self._existing(queue)
         (first, dead), others = await all_of(
             [all_of([client.count(0), client.count(POISON)]), client.search(1)]
         )
         counts = [first, *others]
         sample = await self._sample(client, counts, 8)
-        per_message = sum(map(len, sample)) / len(sample) if sample else 1
-        messages = sum(counts)
-        return Depth(messages, round(messages * per_message), dead, len(counts))
+        packs, messages = [pack for pack in sample if not pack.turns], sum(counts)
+        per_message = sum(map(len, packs)) / len(sample) if sample else 1
+        turns = len(sample) - len(packs) if packs else messages
+        return Depth(messages, round(messages * per_message), dead, len(counts), keys=turns)
 
     async def _timers(
         self, queue: Queue[Any], page: int, *, with_data: bool = True
@@ -395,13 +425,20 @@ class AsyncAdmin(AsyncClient):
         message = Message(timer.id, data.decode(errors="replace"), "", 0, wall_time())
         return read_leniently(message, queue)
 
-    async def _blobs_in_timers(self, queue: Queue[Any]) -> set[str]:
+    async def _blobs_in_rows(self, queue: Queue[Any]) -> set[str]:
         blobs = set()
         for owner in queue, Queue(queue.poison_name):  # Their listeners share blobs.
             async for timer in self._timers(owner, 100):
                 if timer.items == 1 and (pack := await self._pack_in(owner, timer)) and pack.blob:
                     blobs.add(pack.blob)
+            if (connection := self._connection()).records:
+                blobs |= {pack.blob async for pack in connection.keys(owner).packs() if pack.blob}
         return blobs
+
+    async def _key_states(self, queue: Queue[Any]) -> list[KeyState]:
+        if not (connection := self._connection()).records:
+            return []
+        return [state async for state in connection.keys(queue).states()]
 
     async def _sample(self, client: QueueClient, counts: list[int], limit: int) -> list[Pack]:
         limit = min(limit, MAX_MESSAGES_PER_READ)
@@ -500,6 +537,7 @@ class Admin(BlockingClient[AsyncAdmin]):
         return self._client.requests
 
     depth = blocking(AsyncAdmin.depth)
+    busiest_keys = blocking(AsyncAdmin.busiest_keys)
     pause = blocking(AsyncAdmin.pause)
     resume = blocking(AsyncAdmin.resume)
     is_paused = blocking(AsyncAdmin.is_paused)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from pubsub.keys import Keys, KeyWriter
 from pubsub.pacer import Pacer
 from pubsub.packing import EncodedPack, fit
 from pubsub.queue import Queue, require_queue
@@ -69,6 +70,11 @@ class Connection:
         changes = self._sender(queue, "changes", lambda: StateChanges(client))
         return Timers(records, client, self.sender(queue), changes)
 
+    def keys(self, queue: Queue[Any]) -> Keys:
+        """The rows of the queue's keys. Refuses if records are off."""
+        records = self.require_records(f"The key= of queue {queue.name!r}")
+        return Keys(records, self.queue_client(queue))
+
     def subscribers(self, topic: Topic[Any]) -> Subscribers:
         """The topic's rows. Refuses the topic if records are off."""
         if topic.name not in self._subscribers:
@@ -85,6 +91,11 @@ class Connection:
         if isinstance(queue, Topic):
             kind = "timers" if self.is_timer(delay) else delay
             return self._topic_sender(queue, kind, lambda one: self.sender(one, delay))
+        if queue.key:
+            self.require_records(f"The key= of queue {queue.name!r}")
+            if not delay:  # A delayed item joins its key when it is due.
+                kind = f"keys by {id(queue.key)}"
+                return self._sender(queue, kind, lambda: KeyWriter(self.keys(queue)))
         if (records := self.records) and self.is_timer(delay):
             return self._sender(
                 queue, "timers", lambda: TimerWriter(records, self.queue_client(queue))

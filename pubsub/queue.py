@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, get_args, overload
 from typing_extensions import TypeVar
 
 from pubsub.codec import Codec, RawJson, codec_for
+from pubsub.errors import InvalidItem
 from pubsub.stores.rules import QUEUE_NAME
+from triggers._runtime.text import describe
 from triggers.events import MAX_SHARDS
 
 if TYPE_CHECKING:
@@ -119,6 +121,16 @@ class Queue(Generic[T, R]):
             raise TypeError(f"id must be a function from an item to its key, not {id!r}")
         if key is not None and not callable(key):
             raise TypeError(f"key must be a function from an item to a string, not {key!r}")
+        if key is not None and format != "wakeq":
+            raise ValueError(
+                f"key= cannot be used with format={format!r}: other consumers could not read "
+                "such a queue. Leave out format=; bare JSON that others put is still handled"
+            )
+        if key is not None and result is not None:
+            raise ValueError(
+                "key= cannot be used with result=, since a queue with a key takes no jobs. "
+                "Give its handler an output= queue for the results"
+            )
         if codec is not None and not isinstance(codec, Codec):
             raise TypeError(f"codec must be a Codec(encode, decode), not {type(codec).__name__}")
         carried = {"text": str, "bytes": bytes}.get(format)
@@ -144,7 +156,27 @@ class Queue(Generic[T, R]):
     @cached_property
     def codec(self) -> Codec[T]:
         """Turns an item into the body that is stored, and back."""
-        return codec_for(self.item_type, self.format, self._own_codec)
+        codec = codec_for(self.item_type, self.format, self._own_codec)
+
+        def encode_if_it_has_a_key(item: T) -> bytes:
+            body = codec.encode(item)
+            self.key_of(codec.decode(body))  # The key is always that of what a handler would get.
+            return body
+
+        return Codec(encode_if_it_has_a_key, codec.decode) if self.key else codec
+
+    def key_of(self, item: T) -> str:
+        """The key that `key=` gives this item. Raises `InvalidItem` if it gives none."""
+        assert self.key
+        try:
+            key = self.key(item)
+        except Exception as error:
+            raise InvalidItem(f"the queue's key= failed on it: {describe(error)}") from error
+        if not isinstance(key, str):
+            raise InvalidItem(
+                f"the queue's key= must give a str, not {type(key).__name__}; wrap it in str()"
+            )
+        return key
 
     @cached_property
     def result_codec(self) -> Codec[R]:

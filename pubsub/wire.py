@@ -33,7 +33,7 @@ from pubsub.stores.rules import BLOB_NAME
 from triggers._runtime.text import describe
 
 VERSION = 2
-"""The latest format. Only jobs, headers and a user's codec need it; the rest is format 1."""
+"""The latest format. Only jobs, turns, headers and a user's codec need it; the rest is format 1."""
 MAX_PACK_ITEMS = 1000
 MAX_UNPACKED_BYTES = 1024 * 1024
 MAX_ID_LENGTH = 256
@@ -163,6 +163,8 @@ class Pack:
     """For each item, the time and reason of its latest failures that were retried."""
     unknown: dict[str, bytes] | None = None
     """Fields that another writer added, each as JSON. Every rewrite keeps them."""
+    turns: bool = False
+    """It holds no items. Each id is a turn, and each body names the key that has work."""
     job: JobTag | None = None
     positions: Sequence[int] = ()
     """With a `job`: each item's place in it, in rising order."""
@@ -216,6 +218,7 @@ class _FirstLine(TypedDict, total=False):
     blames: _Count
     typed: bool
     coded: bool
+    turns: bool
     bare: BareForm | None
     blob: Annotated[str, Field(pattern=f"^{BLOB_NAME.pattern}$")] | None
     blob_bytes: _Count
@@ -264,8 +267,8 @@ def encode(pack: Pack) -> str | None:
     if coded and pack.blob:
         fields["coded"] = True
     # A listener that knows only format 1 would drop headers in a retry, make a dead letter of what
-    # a codec wrote, and run a job's items uncounted, so it must take none of them.
-    version = 2 if coded or pack.job or "headers" in fields else 1
+    # a codec wrote, run a job's items uncounted, and take turns for items.
+    version = 2 if coded or pack.job or pack.turns or "headers" in fields else 1
     content = b"\n".join([orjson.dumps(fields), *bodies])
     if len(content) > MAX_UNPACKED_BYTES:
         return None

@@ -295,7 +295,7 @@ class Harness:
         bodies: dict[str, bytes] = {}
         for message in messages:
             pack = read_leniently(message, queue)
-            if pack.job and pack.job.kind == "check":
+            if pack.turns or (pack.job and pack.job.kind == "check"):
                 continue
             await load_blob(self._connection.queue_client(queue), pack)
             bodies.update(zip(pack.ids, pack.bodies, strict=True))

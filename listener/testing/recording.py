@@ -1,9 +1,11 @@
 """Memory storage that remembers what was put in it, and can store it twice."""
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 from pubsub.dead_letters import read_leniently
-from pubsub.stores.base import BlobStore, Message, QueueStore, RecordStore
+from pubsub.keys import messages_written
+from pubsub.stores.base import BlobStore, Message, QueueStore, RecordStore, Write
 from pubsub.stores.embedded import MemoryStorage
 from triggers._runtime.clock import wall_time
 
@@ -31,13 +33,7 @@ class RecordingStorage:
 
         async def put(queue: str, text: str, delay: int = 0) -> str:
             message_id = await store.put(queue, text, delay)
-            message = Message(message_id, text, "", 0, wall_time())
-            self.log.append((queue, message))
-            pack = read_leniently(message)
-            keys = {f"{queue} {item_id}" for item_id in pack.ids}
-            # Retries and split pieces are the same items again, and are doubled already.
-            if self._twice and not pack.death and not keys <= self._seen:
-                self._seen |= keys
+            if self._record(queue, message_id, text):
                 await store.put(queue, text, delay)
             return message_id
 
@@ -49,4 +45,27 @@ class RecordingStorage:
         )
 
     def connect_records(self, *, create: bool = True) -> RecordStore:
-        return self._memory.connect_records(create=create)
+        records, (store, _) = self._memory.connect_records(create=create), self._memory.connect()
+
+        async def commit(partition: str, writes: Sequence[Write]) -> list[str]:
+            versions = await records.commit(partition, writes)
+            for queue, text in messages_written(partition, writes):
+                if self._record(queue, "", text):  # A listener stores the copy under its key.
+                    await store.create(queue)
+                    await store.put(queue, text)
+            return versions
+
+        return cast(RecordStore, _Overlay(records, commit=commit))
+
+    def _record(self, queue: str, message_id: str, text: str) -> bool:
+        """Gives whether its items must be stored a second time."""
+        message = Message(message_id, text, "", 0, wall_time())
+        if (pack := read_leniently(message)).turns:
+            return False
+        self.log.append((queue, message))
+        keys = {f"{queue} {item_id}" for item_id in pack.ids}
+        # Retries and split pieces are the same items again, and are doubled already.
+        if not self._twice or pack.death or keys <= self._seen:
+            return False
+        self._seen |= keys
+        return True
