@@ -15,7 +15,7 @@ from listener.rules.wake import Found, State, Step, Wake
 from pubsub import AsyncAdmin, Depth, Queue
 from pubsub.connection import Connection
 from pubsub.settings import Settings
-from triggers import CloudQueueWorkDetectedTriggerEvent, LinkDown, LinkUp, Unavailable
+from triggers import CloudQueueWorkDetectedTriggerEvent, LinkDown, LinkUp, Unavailable, WakeqError
 from triggers._runtime.backoff import Backoff
 from triggers._runtime.clock import monotonic
 from triggers._runtime.tasks import OnError, Signal, Tasks, all_of
@@ -75,6 +75,12 @@ class DepthMonitor:
         """For a change that sends no trigger, such as a purge."""
         self._wake.start(monotonic())
         self._woken.notify()
+
+    async def count_now(self) -> None:
+        """For a caller that cannot wait for the next count. A failure is left to that one."""
+        with contextlib.suppress(WakeqError):
+            self.depth = await self._admin.depth(self.queue)
+        self.count_again()  # One that began earlier may still end, and overwrite this.
 
     async def run(self) -> None:
         wake = self._wake

@@ -44,7 +44,7 @@ def test_the_dashboards_demo_has_live_work_and_leaves_nothing_behind(scratch, mo
     with Running("demo", "--ui") as demo:
         url = demo.saying("http://").split()[-1]
         wait_until(lambda: "Running" in fetch(f"{url}queues/reports/jobs?id=report-1").text)
-        dead_letters = link(f"{url}dead", "billing.*/dead")
+        dead_letters = link(f"{url}dead", r"billing-\w+/dead")
         wait_until(lambda: "vat_rate" in fetch(dead_letters).text)
         assert demo.stop() == 0
     assert not [line for line in demo.lines if "Traceback" in line or "ERROR" in line]

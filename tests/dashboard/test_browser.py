@@ -19,6 +19,7 @@ from pubsub import Admin, Publisher, Queue
 from pubsub.settings import read_settings
 from pubsub.topics import Topic
 from tests.dashboard.rig import chromium, hosted, running, served, store_dead_letters
+from tests.support.azurite import Azurite
 from tests.support.waiting import wait_until
 from wakeq.dashboard import Dashboard
 
@@ -37,6 +38,13 @@ class Charge(BaseModel):
 def browser():
     with chromium() as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def azurite():
+    """An account of its own, since a dashboard would follow the topics of every other test."""
+    with Azurite() as running:
+        yield running
 
 
 @pytest.fixture
@@ -88,7 +96,8 @@ def shows_markup_as_text(page, *selectors):
 def test_queues_are_shown_live_and_can_be_paused_resumed_and_purged(env, page, charges, caplog):
     caplog.set_level(logging.INFO, "wakeq.dashboard")
     topic = Topic(f"{charges.name}-news", str)
-    app = app_for(charges, topic.subscriber("ours"))
+    keyed = Queue(f"{charges.name}-keyed", str, key=lambda item: item)
+    app = app_for(charges, keyed, topic.subscriber("ours"))
     with served(app) as server, Publisher() as publisher, Admin() as admin:
         admin.add_subscriber(topic.subscriber("theirs"), wait=False)
         page.goto(server.url)
@@ -126,6 +135,11 @@ def test_queues_are_shown_live_and_can_be_paused_resumed_and_purged(env, page, c
         expect(page.locator("#waiting")).to_contain_text("Nothing is waiting")
         expect(page.locator("#timers")).to_contain_text("No timers")
         assert admin.depth(charges).items == 0
+
+        publisher.publish_many(keyed, ["quiet", MARKUP, MARKUP])
+        page.goto(f"{server.url}queues/{keyed.name}")
+        expect(page.locator("#keys td.figure")).to_have_text(["2", "1"])
+        shows_markup_as_text(page, "#keys td")
     for action in "Pause", "Resume", "Purge":
         assert f"Queue {charges.name!r}: {action}: done for 127.0.0.1" in caplog.text
 
@@ -234,6 +248,7 @@ def test_a_job_is_looked_up_watched_and_cancelled(env, page, queue_name):
     with running(app.serve, app.stop), served(app) as server, Publisher() as publisher:
         job = publisher.submit(reports, 1, id=MARKUP)
         page.goto(f"{server.url}jobs")
+        page.select_option("select", reports.name)
         page.get_by_label("Job id").fill("unknown")
         page.keyboard.press("Enter")
         expect(page.locator("#job")).to_contain_text("no job with that id")

@@ -51,7 +51,7 @@ def make_app(folder: str) -> Listener:
     app.on(orders.subscriber("shipping"), concurrency=4)(take_a_moment)
     app.on(emails, concurrency=12)(take_a_moment)
     app.on(reminders)(take_a_moment)
-    app.on(webhooks, concurrency=3)(take_a_moment)
+    app.on(webhooks, concurrency=2)(take_a_moment)
     app.on(reports, concurrency=1)(take_a_moment)
 
     @app.cron("stock-count", "* * * * *")
@@ -99,7 +99,7 @@ def _take_orders(folder: str) -> None:
                 publisher.submit_many(reports, range(150), id=f"report-{second // 60 + 1}")
             if second % 15 == 0:
                 publisher.publish_many(emails, new_orders(dice.randrange(200, 450)), pack=False)
-                publisher.publish_many(webhooks, new_orders(40))
+                publisher.publish_many(webhooks, new_orders(70))
                 publisher.publish_many(reminders, new_orders(3), delay=timedelta(minutes=20))
             if second % 3 == 0:
                 # The listener may not have added its subscribers yet.

@@ -200,18 +200,19 @@ async def _remove(
     remove: Callable[..., Awaitable[int]],
 ) -> Response:
     view = named_queue(request, state)
-    letters, before = chosen.letters, view.dead
-    total = len(letters) or before
-    operation = Operation(f"{verb} {chosen.words}", True, total=total if total > 1 else 0)
+    letters, operation = chosen.letters, Operation(f"{verb} {chosen.words}", True)
 
-    async def show_progress() -> None:
+    async def show_progress(before: int) -> None:
         while operation.running:
             operation.done = before - view.dead
             view.monitor.count_again()
             await asyncio.sleep(1)
 
     async def work() -> str:
-        state.tasks.spawn(show_progress())
+        await view.monitor.count_now()
+        total = len(letters) or view.dead
+        operation.total = total if total > 1 else 0
+        state.tasks.spawn(show_progress(view.dead))
         try:
             if letters:
                 ids = {letter.id for letter in letters}

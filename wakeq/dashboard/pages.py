@@ -37,6 +37,8 @@ def queue(request: Request, state: State) -> Response:
     scheduled = keys = None
     if has_records:
         scheduled = view.read("scheduled", lambda: admin.scheduled(view.queue, ROWS))
+        if view.queue.key or (view.depth and view.depth.keys):
+            keys = view.read("keys", lambda: admin.busiest_keys(view.queue))
     return render(request, "queue", view=view, waiting=waiting, scheduled=scheduled, keys=keys)
 
 

@@ -148,9 +148,12 @@ class State:
             topics = await list_topics(self.connection.require_records("Listing topics"))
         except TableNotFound:
             return
-        for rows in await all_of([self.connection.subscribers(topic).rows() for topic in topics]):
-            for row in rows:
+
+        async def add(topic: Topic[Any]) -> None:
+            for row in await self.connection.subscribers(topic).rows():
                 self._add(row.subscriber, declared=False)
+
+        await all_of([add(topic) for topic in topics])
 
     def _add(self, queue: Queue[Any], *, declared: bool, cron: Cron | None = None) -> None:
         if queue.name not in self.queues:
@@ -262,6 +265,7 @@ class QueueView:
                 log.error("%s: failed for %s: %s", subject, who, operation.outcome)
             else:
                 log.info("%s: done for %s: %s", subject, who, operation.outcome)
+                await self.monitor.count_now()  # The outcome is then shown beside its effect.
             shown = _FAILURE_SHOWN if operation.failed else _OUTCOME_SHOWN
             operation.shown_until = monotonic() + shown
             self.reload()
