@@ -15,6 +15,7 @@ Invariants:
 
 import asyncio
 import contextlib
+import math
 import re
 import zlib
 from collections import defaultdict
@@ -40,11 +41,12 @@ from pubsub.stores.base import (
     Row,
     Write,
 )
-from pubsub.wire import Pack
+from pubsub.wire import MAX_PACK_ITEMS, Pack
 from triggers._runtime.backoff import Backoff
 from triggers._runtime.clock import monotonic, wall_time
 from triggers._runtime.tasks import all_of
-from triggers.errors import Unavailable, WakeqError
+from triggers._runtime.text import describe
+from triggers.errors import ConfigurationError, Unavailable, WakeqError
 
 T = TypeVar("T")
 
@@ -95,9 +97,16 @@ class Head(NamedTuple):
 
     @classmethod
     def read(cls, row: Row) -> "Head":
-        fields = orjson.loads(row.data)
-        known = {name: fields[name] for name in cls._fields if name in fields}
-        return cls(**known, version=row.version)
+        try:
+            fields = orjson.loads(row.data)
+            known = {name: fields[name] for name in cls._fields[:-1] if name in fields}
+            return cls(**known, version=row.version)
+        except (ValueError, TypeError) as error:
+            # To skip the row would lose the key's items, or their order.
+            raise ConfigurationError(
+                f"The record {row.key!r} of a key is invalid: {describe(error)}. "
+                "Repair or delete that row, or purge its queue"
+            ) from None
 
     @property
     def items(self) -> int:
@@ -407,9 +416,10 @@ def without_rows_before(name: str, head: Head, first: int) -> Update:
 
 def unfinished_parts(pack: Pack, head: Head) -> list[Pack]:
     """What is left of a key's first row. An item that has failed is apart, with its attempts."""
-    left = range(head.done, len(pack))
-    if not (head.attempts and left):
-        return pack.pieces(left, len(pack)) if head.done else [pack]
+    # A damaged row reads as one item, which must not pass for finished.
+    left = range(head.done, len(pack)) or range(len(pack))
+    if not head.attempts:
+        return [pack.piece(left)] if head.done else [pack]
     return [
         replace(pack.piece(left[:1]), attempts=head.attempts),
         *pack.pieces(left[1:], len(pack)),
@@ -436,7 +446,7 @@ class KeyWriter(InQueue):
         self._keys, self._queue = keys, keys.client.queue
         self._appends = _Batcher(self._store)
         self._open_keys: set[str] = set()
-        self._failures = 0
+        self._failures, self._latest_keys = 0, 1
 
     async def put(
         self, shard: int, encoded: EncodedPack, due: Due, on_unconfirmed: Callable[[], None]
@@ -453,8 +463,12 @@ class KeyWriter(InQueue):
         return pack.ids[0], monotonic()
 
     def trigger_fields(self, work: Unreported, cover: float) -> dict[str, Any]:
+        fields = super().trigger_fields(work, cover)
+        if work.messages:  # Listeners and the agent size themselves by what can run at once.
+            keys = min(work.items, self._latest_keys)
+            fields |= {"payload_size": keys, "messages": math.ceil(keys / MAX_PACK_ITEMS)}
         # A turn that was sent earlier may be on any shard.
-        return super().trigger_fields(work, cover) | {"stored_on": tuple(range(self._queue.shards))}
+        return fields | {"stored_on": tuple(range(self._queue.shards))}
 
     async def append(
         self,
@@ -514,7 +528,7 @@ class KeyWriter(InQueue):
         return rows
 
     async def _append_rows(self, rows: dict[str, list[EncodedPack]], turns: dict[str, str]) -> None:
-        most = _MAX_ROWS_PER_APPEND
+        most, self._latest_keys = _MAX_ROWS_PER_APPEND, len(rows)
         while rows:
             await self._keys.change(*[_append(key, one[:most], turns) for key, one in rows.items()])
             rows = {key: packs[most:] for key, packs in rows.items() if packs[most:]}
