@@ -54,6 +54,12 @@ def test_a_name_that_is_both_a_queue_and_a_topic_is_never_guessed(embedded, topi
         assert [each.body for each in admin.peek(topic.subscriber("billing"))] == [b"3"]
 
 
+def test_the_option_for_the_bus_topic_is_not_mistaken_for_a_topic(embedded, topic):
+    subscribe(topic, "billing")
+    mistaken = "publish", "--topic", topic.name, "items.jsonl"
+    assert f"run `wakeq publish {topic.name} FILE`" in refusal(*mistaken, code=2)
+
+
 def test_a_mistyped_subscriber_gets_no_items(embedded, topic):
     subscribe(topic, "billing")
     assert "There is no subscriber" in refusal("publish", f"{topic.name}/biling", stdin="1")

@@ -1,5 +1,6 @@
 """`wakeq publish` and `wakeq notify`."""
 
+import contextlib
 import io
 import itertools
 import os
@@ -34,6 +35,7 @@ from wakeq.cli.shared import (
     Format,
     QueueName,
     counted,
+    flag_value,
     label,
     named_queue,
     no_queue,
@@ -176,6 +178,7 @@ def _destination(
     name: str, to: Kind | None, shards: int | None, format: Format
 ) -> tuple[Queue[Any], bool]:
     """Gives the queue or topic, and whether publishing will create it."""
+    _check_bus_topic()
     queue = named_queue(name)
     existing = _existing_shards(name)
     if isinstance(queue, Subscriber):
@@ -192,6 +195,16 @@ def _destination(
     if shards or format is not Format.WAKEQ:
         raise typer.BadParameter(f"{name!r} is a topic, which takes no --shards or --format")
     return Topic(name, RawJson), False
+
+
+def _check_bus_topic() -> None:
+    """--topic looks like the way to publish to a topic, and would send the triggers astray."""
+    with contextlib.suppress(ValueError):  # A bus topic may have a name that no topic can.
+        if (name := flag_value("topic")) and subscribers_of(name, read_settings(bus="none")):
+            raise typer.BadParameter(
+                "--topic is the Service Bus topic that carries triggers. To publish to the topic "
+                f"{name!r}, run `wakeq publish {name} FILE`. If both have that name, set WAKEQ_TOPIC"
+            )
 
 
 def _kind(queue: Queue[Any]) -> str:

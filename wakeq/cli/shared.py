@@ -114,6 +114,11 @@ def _with_options(wrapper: Callable[..., None], options: dict[str, object]) -> C
     return wrapper
 
 
+def flag_value(setting: str) -> str | None:
+    """The value of an option such as --topic, if it was given."""
+    return os.environ[f"WAKEQ_{setting.upper()}"] if setting in _flags_given else None
+
+
 def named_queue(name: str, *, shards: int = 1, format: Format = Format.WAKEQ) -> Queue[Any]:
     """The queue, or for `orders/billing` the subscriber.
 
