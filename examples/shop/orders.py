@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from pubsub.topics import Topic
+from wakeq import Topic
 
 
 class Order(BaseModel):

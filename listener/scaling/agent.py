@@ -12,8 +12,10 @@ from listener.scaling.limiter import Limits
 from listener.scaling.monitor import BacklogMonitor
 from listener.scaling.policy import DrainPolicy, Policy
 from listener.scaling.targets import Target
+from listener.topics import Registration
 from pubsub.connection import Connection
 from pubsub.settings import Settings
+from pubsub.topics import Subscriber
 from triggers._runtime.clock import Duration, monotonic
 from triggers._runtime.lifecycle import Lifecycle, run_until_signalled
 from triggers._runtime.log import get_logger
@@ -128,7 +130,13 @@ class Agent:
             )
             for queue in description.queues
         ]
+        registrations: list[Registration] = []
         try:
+            # A subscriber gets no work until it is added, so no worker would start to add it.
+            for each in description.queues:
+                if isinstance(each.queue, Subscriber):
+                    registrations.append(Registration(connection, each.queue, self._lifecycle.fail))
+                    registrations[-1].start()
             await self._driver.adopt()
             for monitor in monitors:
                 monitor.start()
@@ -136,7 +144,8 @@ class Agent:
             router.start()
             await self._keep_scaling(monitors)
         finally:
-            await all_of([router.close(), *(monitor.close() for monitor in monitors)])
+            await all_of([router.close(), *(each.close() for each in registrations)])
+            await all_of([monitor.close() for monitor in monitors])
             await connection.close()
 
     async def _keep_scaling(self, monitors: list[BacklogMonitor]) -> None:

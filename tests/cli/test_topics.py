@@ -4,13 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from pubsub import Admin, Publisher, Queue
-from pubsub.topics import Topic
+from pubsub import Admin, Publisher, Queue, Topic
 from tests.cli.command import refusal, wakeq, wakeq_json
 
 WORKER = """
-from pubsub.topics import Topic
-from wakeq import Listener
+from wakeq import Listener, Topic
 
 app = Listener({options})
 

@@ -10,7 +10,7 @@ import pytest
 
 from listener import Listener, Retry
 from listener.scaling import Agent, Callback, DrainPolicy
-from pubsub import Queue
+from pubsub import Queue, Topic
 from tests.scaling.rig import Rig, on_virtual_time
 from triggers._runtime.clock import monotonic
 from triggers.errors import ConfigurationError, Unavailable
@@ -28,6 +28,22 @@ async def test_an_idle_agent_starts_nothing_and_makes_no_request(rig):
     await sleep(3600)
     assert not rig.requests
     assert not rig.asked
+
+
+@on_virtual_time
+async def test_it_adds_a_subscriber_with_no_instance_and_scales_for_the_topics_items(rig):
+    topic = Topic("orders", float)
+    rig.queue = topic.subscriber("billing")
+    await rig.start_agent()
+    assert [(each.name, each.live) for each in await rig.admin.subscribers(topic)] == [
+        ("billing", True)
+    ]
+    rig.requests.clear()
+    await sleep(3600)
+    assert not rig.requests and not rig.asked
+    await rig.publisher.publish(topic, 0.0)
+    await sleep(30)
+    assert rig.history == [1, 0] and len(rig.done) == 1
 
 
 @on_virtual_time
