@@ -203,7 +203,8 @@ def _check_bus_topic() -> None:
         if (name := flag_value("topic")) and subscribers_of(name, read_settings(bus="none")):
             raise typer.BadParameter(
                 "--topic is the Service Bus topic that carries triggers. To publish to the topic "
-                f"{name!r}, run `wakeq publish {name} FILE`. If both have that name, set WAKEQ_TOPIC"
+                f"{name!r}, run `wakeq publish {name} FILE`. If you mean the bus topic, "
+                "set WAKEQ_TOPIC"
             )
 
 
