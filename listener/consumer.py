@@ -82,7 +82,7 @@ class Consumer(Reader):
         self._loop, self._context = asyncio.get_running_loop(), copy_context()
         self.watcher = QueueWatcher(self.client, self, read_options, self.options, on_error)
         self.runner = Runner(chain, self._room_changed, on_error, is_loop_ending)
-        self._prefetch = Prefetch(self.runner.capacity, self._batch_size, self.options.lease)
+        self.prefetch = Prefetch(self.runner.capacity, self._batch_size, self.options.lease)
         self.requests, self._background = Tasks(on_error), Tasks(on_error)
         self.totals = Totals()
         self.message_features: list[MessageFeature] = []
@@ -109,31 +109,31 @@ class Consumer(Reader):
 
     def on_event(self, event: WakeEvent) -> None:
         if isinstance(event, CloudQueueWorkDetectedTriggerEvent) and not event.is_about_records:
-            self._prefetch.hint(event.payload_size, event.messages)
+            self.prefetch.hint(event.payload_size, event.messages)
         self.watcher.on_event(event)
 
     @property
     def items_per_message(self) -> float:
-        return self._prefetch.items_per_message
+        return self.prefetch.items_per_message
 
     def items_wanted_by_policy(self) -> float:
         """Finite under a policy, such as a limit, that keeps items waiting by free slots."""
-        return self._prefetch.items_wanted()
+        return self.prefetch.items_wanted()
 
     def has_room(self) -> bool:
         # Reads that overlap could overtake each other.
-        if self.runner.paused or (self._keeps_order and self._prefetch.requested):
+        if self.runner.paused or (self._keeps_order and self.prefetch.requested):
             return False
         return self.chain.has_consumer and bool(self.known.reads_wanted or self._read_limit())
 
     async def read(self, shard: int) -> Found:
         limit = self._batch_size if self._skipping else max(1, self._read_limit())
         self.known.reads_wanted, asked_at = max(0, self.known.reads_wanted - limit), monotonic()
-        self._prefetch.requested += limit
+        self.prefetch.requested += limit
         try:
             messages = await self.client.lease(shard, limit, self.options.lease)
         finally:
-            self._prefetch.requested -= limit
+            self.prefetch.requested -= limit
             self.watcher.room_changed()
             self._read_ended.notify()
         taken = [leased for one in messages if (leased := self._take(shard, one, asked_at))]
@@ -142,7 +142,7 @@ class Consumer(Reader):
             return Found.NOT_FOR_US if messages else Found.NOTHING
         self.reads_with_work += 1
         items, size = sum(m.progress.size for m in taken), sum(m.bytes for m in taken)
-        self._prefetch.record_read(len(taken), items, size)
+        self.prefetch.record_read(len(taken), items, size)
         self.chain.follow_tracing()
         self.runner.start_slots()
         self._measure_rate()
@@ -154,7 +154,7 @@ class Consumer(Reader):
         return Found.WORK
 
     async def wait_for_reads(self) -> None:
-        while self._prefetch.requested:
+        while self.prefetch.requested:
             await self._read_ended.wait()
 
     def is_busy(self) -> bool:
@@ -184,16 +184,16 @@ class Consumer(Reader):
 
     def _read_limit(self) -> int:
         admission = self._admission
-        most = admission.most_to_read(self._batch_size, is_reading=self._prefetch.requested > 0)
+        most = admission.most_to_read(self._batch_size, is_reading=self.prefetch.requested > 0)
         for feature in self.message_features:
             if (wanted := feature.items_wanted()) < math.inf:
-                room = math.ceil(wanted / self.items_per_message) - self._prefetch.requested
+                room = math.ceil(wanted / self.items_per_message) - self.prefetch.requested
                 most = max(0, min(most, room))
         startable = self.runner.startable + sum(m.progress.size for m in admission.preparing)
         messages = len(self.leased) - len(admission.waiting_suspects)
         blocked = self.runner.policy.blocked
         in_flight = InFlight(startable, blocked, messages, self.settling, self._bytes)
-        return min(most, self._prefetch.read_limit(in_flight))
+        return min(most, self.prefetch.read_limit(in_flight))
 
     def _take(self, shard: int, message: Message, asked_at: float) -> "LeasedMessage | None":
         unreadable = None
@@ -241,8 +241,8 @@ class Consumer(Reader):
             self.chain.failure_log.log_counts_if_due()
             self._room_changed()
             if may_release and runner.is_full and now - self._last_read_at >= _RELEASE_AFTER:
-                excess = self._prefetch.excess(len(runner.waiting))
-                runner.release(excess, self._prefetch.piece_size)
+                excess = self.prefetch.excess(len(runner.waiting))
+                runner.release(excess, self.prefetch.piece_size)
             self._admission.release_surplus_suspects(now)
             for message in self.leased.values():
                 message.renew_or_save_if_due(now)
@@ -255,7 +255,7 @@ class Consumer(Reader):
 
     def _measure_rate(self) -> None:
         runner = self.runner
-        self._prefetch.meter.observe(monotonic(), runner.finished, busy=runner.busy_slots > 0)
+        self.prefetch.meter.observe(monotonic(), runner.finished, busy=runner.busy_slots > 0)
 
     # What a leased message reports
 
@@ -295,7 +295,7 @@ class Consumer(Reader):
         else:
             self.known.forget(message)
         self._message_ended.notify()
-        self._room_changed()
+        self.watcher.room_changed()
         if not self.leased:
             self.watcher.all_settled()
 
@@ -555,13 +555,30 @@ class LeasedMessage:
 
     async def _save(self) -> None:
         try:
-            with self._losing_lease_on_failure(), self._holding_on_if_it_expires():
+            if self._has_nothing_to_store():
+                self._consumer.totals.handled += self.progress.size - self._counted
+                self._saved = self._counted = self.progress.size
+                await self._delete()
+            else:
                 await self._store_outcomes()
+        except BaseException:
+            # Entered only on a failure, because entering them costs as much as a small handler.
+            with self._losing_lease_on_failure(), self._holding_on_if_it_expires():
+                raise
         finally:
             self._saving = False
             self._consumer.settling -= 1
-        if self._settle_now or self.progress.is_complete:
+        if self._lease is Lease.HELD and (self._settle_now or self.progress.is_complete):
             self.save()
+
+    def _has_nothing_to_store(self) -> bool:
+        """The usual case: every item has succeeded, and left nothing behind."""
+        progress, uncovered = self.progress, self._consumer.uncovered
+        return (
+            progress.is_complete
+            and not (progress.outcomes or progress.outputs or self.feature or uncovered.pending)
+            and uncovered.failures == self._publish_failures
+        )
 
     async def _store_outcomes(self) -> None:
         progress, finished = self.progress, self.progress.finished.copy()

@@ -125,7 +125,7 @@ class LimitPolicy(Policy, QueueFeature):
 
     def start(self) -> None:
         self._runner.set_policy(self)
-        self._consumer._prefetch.items_wanted = self._items_wanted
+        self._consumer.prefetch.items_wanted = self._items_wanted
 
     def on_event(self, event: WakeEvent) -> None:
         if isinstance(event, LinkUp | LinkDown):
