@@ -12,8 +12,11 @@ from benchmarks.rig import Site, local_azure
 from listener import Listener
 from pubsub import Publisher, Queue
 from pubsub.settings import read_settings
-from tests.dashboard.rig import chromium, fetch, link, served, store_dead_letters
+from tests.dashboard.rig import chromium, link, served, store_dead_letters
+from tests.support.waiting import wait_until
 
+EVERY_COUNT = "all of the overview's counts"
+"""It has no target: the page is useful before its last row is filled in."""
 TRACEBACK = '  File "/app/billing.py", line 42, in bill\n    return rates[country]\n' * 12
 
 
@@ -21,13 +24,23 @@ def run(quick):
     queues, letters = (5, 100) if quick else (100, 10_000)
     results = Results()
     with local_azure() as azure, chromium() as browser:
+        page = browser.new_page()
         for name, limit, where in ("Embedded", 1, None), ("Azurite", 3, azure):
             with Site(where) as site, mock.patch.dict("os.environ", site.env):
-                measure(browser, results, name, limit, queues, letters)
+                app, last = fill(queues, letters)
+                for title, took in first_pages(page, app, last):
+                    if title == EVERY_COUNT:
+                        results.note(f"{name}: {title}", took, "{} s")
+                    else:
+                        results.at_most(f"{name}: {title}", took, limit, "{} s")
+                listing, listed = list_all(page, app, last)
+                results.note(f"{name}: listing all {letters:,} dead letters", listing, "{} s")
+                results.at_most(f"{name}: their page, once listed", listed, limit, "{} s")
     return [results]
 
 
-def measure(browser, results, name, limit, queue_count, letter_count):
+def fill(queue_count, letter_count):
+    """Every queue has work. Gives the app, and the queue that has the dead letters and a job."""
     queues = [Queue(f"queue-{number:03}") for number in range(queue_count)]
     app, last = Listener(), queues[-1]
     with Publisher() as publisher:
@@ -37,22 +50,19 @@ def measure(browser, results, name, limit, queue_count, letter_count):
         publisher.submit(last, 0, id="report")
     letters = [(f"id-{n}", f"KeyError: {n % 40}", b'{"cents":5}') for n in range(letter_count)]
     store_dead_letters(read_settings(), last, letters, TRACEBACK)
-    home, page = f"queues/{last.name}", browser.new_page()
+    return app, last
 
-    def seconds_until(url, selector):
-        began = time.monotonic()
-        page.goto(url, wait_until="commit")
-        page.wait_for_function(f"() => document.querySelector({selector!r})", polling=20)
-        return time.monotonic() - began
 
+def first_pages(page, app, queue):
+    home = f"queues/{queue.name}"
     with served(app) as server:
         group, letter = (
             link(f"{server.url}{home}/dead", pattern).removeprefix(server.url)
             for pattern in (r"reasons/\w+", r"letters/\w+")
         )
     pages = {
-        "the overview, first counts": ("", "#queues .badge"),
-        "the overview, every count": ("", f"#queue-{last.name} .badge"),
+        "the overview's first counts": ("", "#queues .badge"),
+        EVERY_COUNT: ("", f"#queue-{queue.name} .badge"),
         "the queues with dead letters": ("dead", "#queues td"),
         "a queue's items": (home, "#waiting td"),
         "a queue's dead letters": (f"{home}/dead", "article"),
@@ -62,17 +72,23 @@ def measure(browser, results, name, limit, queue_count, letter_count):
     }
     for title, (path, selector) in pages.items():
         with served(app) as server:
-            took = seconds_until(server.url + path, selector)
+            yield title, seconds_until(page, server.url + path, selector)
             page.goto("about:blank")
-        results.at_most(f"{name}: {title}", took, limit, "{} s")
 
+
+def list_all(page, app, queue):
+    """The seconds until the list is shown, and those to load it while they are being put back."""
     with served(app) as server:
-        dead = f"{server.url}{home}/dead"
-        began = time.monotonic()
-        fetch(f"{dead}/list", {})
+        dead = f"{server.url}queues/{queue.name}/dead"
         page.goto(dead)
-        page.get_by_text(f"Listed {letter_count:,}").wait_for(timeout=600_000)
-        results.note(f"{name}: listing every dead letter", time.monotonic() - began, "{} s")
-        took = seconds_until(dead, "article")
-        results.at_most(f"{name}: a queue's dead letters, all listed", took, limit, "{} s")
-    page.close()
+        page.get_by_role("button", name="List all").click()
+        began = time.monotonic()
+        page.get_by_text("The list was made").wait_for(timeout=300_000)
+        return time.monotonic() - began, seconds_until(page, dead, "article")
+
+
+def seconds_until(page, url, selector):
+    began = time.monotonic()
+    page.goto(url, wait_until="commit")
+    wait_until(page.locator(selector).count)
+    return time.monotonic() - began

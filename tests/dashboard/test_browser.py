@@ -364,6 +364,17 @@ def test_a_mounted_dashboard_fits_a_phone_and_obeys_allow_and_no_other_origin(
         assert page.url == home and admin.is_paused(charges)
 
 
+def test_a_link_to_the_open_page_does_not_wait_for_its_next_change(
+    embedded, page, charges, monkeypatch
+):
+    monkeypatch.setattr("wakeq.dashboard.app._LONGEST_HOLD", 600)
+    with served(app_for(charges)) as server:
+        with page.expect_request(lambda sent: len(sent.headers.get("wakeq-version", "")) == 64):
+            page.goto(f"{server.url}jobs")
+        # Chromium gives up on a request that blocks another after 20 s.
+        assert page.goto(f"{server.url}jobs", timeout=18_000).status == 200
+
+
 def test_a_browser_without_the_token_sees_nothing(embedded, page, charges):
     with served(app_for(charges)) as server:
         assert page.goto(server.url).status == 200

@@ -11,7 +11,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from listener import Listener, Reject
-from pubsub import Admin, Publisher, Queue
+from pubsub import Admin, Codec, Publisher, Queue
 from pubsub.settings import read_settings
 from tests.cli.command import Running, refusal
 from tests.dashboard.rig import fetch, hosted, link, running, served, store_dead_letters
@@ -156,11 +156,21 @@ def test_a_long_listing_shows_its_progress_and_excludes_another(proxy, queue_nam
     with served(app) as server:
         dead = f"{server.url}queues/{queue.name}/dead"
         list_all = link(dead, "/list")
-        proxy.fail("503", times=10_000, operation="update")
+        proxy.fail("503", times=10_000, operation="lease")
         fetch(list_all, {})
-        wait_until(lambda: "33 of 33" in fetch(dead).text)
+        wait_until(lambda: "0 of 33" in fetch(dead).text)
         assert fetch(f"{dead}/redrive", {}).status == 409
         proxy.heal()
+        wait_until(lambda: "Listed 33 dead letters" in fetch(dead).text)
+
+
+def test_it_never_reads_the_apps_own_subscription(standin, tmp_path, queue_name):
+    place = {"storage": tmp_path, "bus": standin.connection_string, "topic": queue_name}
+    for given, create in (None, False), ("dashboard", True):
+        app = Listener(**place, create=create, subscription="worker")
+        with served(app, subscription=given) as server:
+            wait_until(lambda: ">Live<" in fetch(server.url).text)
+            assert server.dashboard._state.connection.settings.bus.subscription == given
 
 
 def test_it_disconnects_once_no_page_is_open_and_connects_again(app, monkeypatch):
@@ -181,6 +191,11 @@ def test_json_is_indented_with_its_numbers_and_strings_as_they_were():
 @pytest.mark.parametrize("body", [b"\xff", b"codec:AA==", b'"?sig=abc"', b"1" * 300_000], ids=len)
 def test_an_item_that_a_page_cannot_hold_exactly_is_not_editable(body):
     assert why_not_editable(body, tasks)
+
+
+def test_an_item_of_a_users_codec_is_shown_decoded():
+    queue = Queue("sets", codec=Codec(bytes, set))
+    assert item_text(queue.codec.encode({1, 2}), queue) == "{1, 2}"
 
 
 def test_controls_are_spelled_out_and_keys_hidden():

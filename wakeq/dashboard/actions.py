@@ -78,13 +78,13 @@ async def list_dead_letters(request: Request, state: State) -> Response:
 
     def show_progress(listed: int) -> None:
         operation.done = listed
-        if listed >= operation.total:
-            operation.title = "Put the listed dead letters back"
         state.changed.notify()
 
     async def work() -> str:
-        listing = await list_by_leasing(state.connection, view.queue, show_progress)
-        view.full_listing = listing
+        async with list_by_leasing(state.connection, view.queue, show_progress) as listing:
+            view.full_listing = listing
+            operation.title, operation.total = "Put the listed dead letters back", 0
+            state.changed.notify()
         return f"Listed {counted(listing.count, 'dead letter')}."
 
     return await _start(request, state, operation, work, _page(request, "/dead"))

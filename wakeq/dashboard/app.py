@@ -167,12 +167,14 @@ class Dashboard:
         return state
 
     async def _disconnect_when_unused(self, state: State) -> None:
-        while state is self._state:
-            if state.operating:
-                self._used_at = monotonic()
-            if (left := self._used_at + _LINGER - monotonic()) > 0:
-                await asyncio.sleep(left)
-            else:
+        try:
+            while state is self._state:
+                unused = 0 if state.operating else monotonic() - self._used_at
+                if unused >= _LINGER:
+                    break
+                await asyncio.sleep(_LINGER - unused)
+        finally:  # An event loop that is ending cancels this task.
+            if state is self._state:
                 await self._disconnect()
 
     async def _disconnect(self) -> None:

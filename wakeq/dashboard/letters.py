@@ -1,8 +1,9 @@
 """A listing of dead letters, grouped by reason."""
 
+import contextlib
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -57,13 +58,15 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:20]
 
 
+@contextlib.asynccontextmanager
 async def list_by_leasing(
     connection: Connection, queue: Queue[Any], on_progress: Callable[[int], None]
-) -> Listing:
+) -> AsyncIterator[Listing]:
+    """Putting them back takes a request each, so the listing is given before that."""
     letters: list[DeadLetter] = []
     async with DeadLetterScan(connection.queue_client(queue, only_existing=True)) as scan:
         async for page in scan.pages(MOST_LISTED):
             for message in page:
                 letters += letters_in(queue, read_leniently(message, queue))
             on_progress(len(letters))
-    return Listing(letters)
+        yield Listing(letters)

@@ -26,6 +26,8 @@ def overview(request: Request, state: State) -> Response:
 
 
 def all_dead_letters(request: Request, state: State) -> Response:
+    for view in state.queues.values():
+        view.count_dead_early()
     queues = sorted(state.queues.values(), key=lambda each: (-each.dead, each.label))
     return render(request, "all_dead", queues=queues)
 

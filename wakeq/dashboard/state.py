@@ -14,6 +14,7 @@ from listener.description import Description
 from listener.schedules import Cron
 from pubsub import AsyncPublisher, Depth, Queue
 from pubsub.errors import TableNotFound
+from pubsub.queue_client import POISON
 from pubsub.settings import Settings
 from pubsub.stores.base import MAX_MESSAGES_PER_READ
 from pubsub.topics import Subscriber, Topic, list_topics
@@ -191,6 +192,7 @@ class QueueView:
         self._readings: dict[Hashable, Reading[Any]] = {}
         self._first_letters: Reading[Listing] = Reading()
         self._blob_name, self._blob = "", Reading[bytes]()
+        self._early_dead: Reading[int] = Reading()
         self._reloads = 0
 
     @property
@@ -203,7 +205,7 @@ class QueueView:
 
     @property
     def dead(self) -> int:
-        return self.depth.dead_letters if self.depth else 0
+        return self.depth.dead_letters if self.depth else self._early_dead.value or 0
 
     @property
     def operations(self) -> list[Operation]:
@@ -231,6 +233,12 @@ class QueueView:
             del self._readings[next(iter(self._readings))]
         self._fetch(reading, ask)
         return reading
+
+    def count_dead_early(self) -> None:
+        """One request, for a page that should not wait for every queue's first full count."""
+        if not self.depth:
+            client = self._state.connection.queue_client(self.queue, only_existing=True)
+            self._state.fetch(self._early_dead, lambda: client.count(POISON), "once")
 
     def read_blob(self, name: str) -> Reading[bytes]:
         """A blob never changes, and may be large. So it is fetched once, and only one is kept."""

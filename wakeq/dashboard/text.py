@@ -1,5 +1,6 @@
 """Turns items, times and figures into text that is safe to show."""
 
+import contextlib
 import re
 from datetime import UTC, datetime
 from typing import Any
@@ -49,6 +50,9 @@ def item_text(body: bytes, queue: Queue[Any]) -> str:
     text = body[:LONGEST_ITEM].decode(errors="backslashreplace")
     if len(body) > LONGEST_ITEM:
         return f"{text}… ({len(body):,} bytes in all)"
+    if body.startswith(CODEC_TAG):
+        with contextlib.suppress(Exception):  # A user's codec may raise anything.
+            return repr(queue.codec.decode(body))[:LONGEST_ITEM]
     try:
         from_json(body)
     except ValueError:

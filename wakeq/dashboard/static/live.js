@@ -15,7 +15,8 @@ async function stayLive() {
       await new Promise((shown) => document.addEventListener("visibilitychange", shown, { once: true }));
     }
     try {
-      const response = await fetch(location.href, { headers: { [VERSION]: version } });
+      // Without no-store, a reload would wait for this request, which shares its place in the cache.
+      const response = await fetch(location.href, { headers: { [VERSION]: version }, cache: "no-store" });
       if (response.status !== 204) {
         if (!response.headers.has(VERSION)) throw new Error(`status ${response.status}`);
         const page = new DOMParser().parseFromString(await response.text(), "text/html");
