@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.waiting import wait_until
+
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.md")])
 SNIPPETS = {
@@ -22,21 +24,7 @@ SNIPPETS |= {
     f"released-{name}": code for name, code in RELEASED.items() if code not in SNIPPETS.values()
 }
 
-# A snippet that serves for ever is stopped once it has read its queues to the end.
-RUNNER = """
-import runpy, listener
-
-run = listener.Listener.run
-
-def run_until_empty(app, **options):
-    for queue in app.queues:
-        queue.on_queue_empty(lambda idle: app.stop() if idle > 2 else None)
-    run(app, **options)
-    assert not any(queue.query_state().failed for queue in app.queues)
-
-listener.Listener.run = run_until_empty
-runpy.run_path("worker.py", run_name="__main__")
-"""
+RUNNER = Path(__file__).with_name("docs_runner.py").read_text()
 
 
 def run_snippet(code, folder):
@@ -47,7 +35,7 @@ def run_snippet(code, folder):
 
 
 @pytest.mark.parametrize("name", SNIPPETS)
-def test_every_snippet_runs(name, tmp_path):
+def test_every_snippet_runs_and_its_handlers_handle_an_item(name, tmp_path):
     result = run_snippet(SNIPPETS[name], tmp_path)
     assert result.returncode == 0, result.stderr
     assert "Traceback" not in result.stderr
@@ -59,6 +47,50 @@ def test_the_first_example_handles_its_item(tmp_path):
 
 def test_the_released_first_example_handles_its_item(tmp_path):
     assert run_snippet(RELEASED["README-1"], tmp_path).stdout == "billed 5 cents\n"
+
+
+def test_a_snippet_whose_handler_is_broken_fails(tmp_path):
+    code = RELEASED["api-3"].replace("text.split()", "text.splt()")
+    assert "no attribute 'splt'" in run_snippet(code, tmp_path).stderr
+
+
+def test_the_tutorial_does_what_it_says(tmp_path):
+    page = (ROOT / "docs/tutorial.md").read_text()
+    for name, code in re.findall(r"(?ms)^```python (\S+)\n(.*?)^```", page):
+        with open(tmp_path / name, "a") as file:
+            file.write(code)
+    export, run, *commands = "".join(re.findall(r"(?ms)^```sh\n(.*?)^```", page)).splitlines()
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    options = {"cwd": tmp_path, "env": os.environ | {"PATH": path, "PYTHONUNBUFFERED": "1"}}
+    log, answers = tmp_path / "listener.log", ""
+
+    def wait_for(text):
+        wait_until(lambda: text in log.read_text(), timeout=60)
+
+    with open(log, "w") as output:
+        listener = subprocess.Popen(
+            f"{export}; exec {run}", shell=True, stdout=output, stderr=output, **options
+        )
+    try:
+        wait_for("Queue 'nightly' is working")
+        for command in commands:
+            if " ID " in command:
+                [dead_id] = re.findall(r"(?m)^(\S+) .*Z +Reject", answers)
+                command = command.replace(" ID ", f" {dead_id} ")
+            result = subprocess.run(
+                f"{export}; {command}", shell=True, capture_output=True, timeout=90, **options
+            )
+            # The item that is waited for is the bad one, and 3 is the exit code of a failed job.
+            assert result.returncode == (3 if "--wait" in command else 0), result.stderr
+            answers += result.stdout.decode()
+        for text in ("ada@example.com", "for bob@example.com", "courier for order 3", "ada -500"):
+            wait_for(text)
+    finally:
+        listener.terminate()
+        listener.wait(60)
+    assert re.findall(r"ledger: ada (-?500)", log.read_text()) == ["500", "-500"]
+    assert log.read_text().count("packing order") == 3
+    assert "Sales on 2030-01-31\n" in answers
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
