@@ -36,6 +36,7 @@ def wait_behind_backlog(count):
         send(publisher, range(count))
         go([site.start("wakeq.worker", case, kind="slow", concurrency=1)])
         case.ledger.wait(range(1))
+        time.sleep(0.1)  # The next turn has just begun, which is the worst case.
         began, _ = send(publisher, range(count, count + 1))
         # The slow handler records an item a second after it starts.
         return case.ledger.wait(range(count, count + 1)) - 1 - began
@@ -93,9 +94,11 @@ def on_azurite(results, quick):
     count, keys = (2000, 20) if quick else (100_000, 1000)
     with local_azure() as azure:
         with Site(azure) as site:
-            load(site, count, keys)
-            name = f"Azurite, {count:,} items over {keys:,} keys: requests an item"
-            results.at_most(name, site.proxy.requests() / count, 0.2)
+            publishing, draining, _ = load(site, count, keys)
+            name = f"Azurite, {count:,} items over {keys:,} keys"
+            results.note(f"{name}: publish", count / publishing, "{} items/s")
+            results.note(f"{name}: drain", count / draining, "{} items/s")
+            results.at_most(f"{name}: requests an item", site.proxy.requests() / count, 0.2)
         with Site(azure) as site:
             latency(results, "Azurite", site, quick)
 

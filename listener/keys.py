@@ -76,6 +76,7 @@ _MOST_KEYS_AHEAD = 1000
 _MOST_BYTES_AHEAD = 16 * 1024 * 1024
 _MOST_BYTES_PER_SLICE = 256 * 1024
 _SAVE_TIMEOUT_AT_STOP = 2.0
+_SHORTEST_WAIT = 0.001  # A timer may fire slightly early.
 
 _NOT_NEEDED = Drop("its key has no work, or has another turn")
 _MOVED = Drop("it is stored under its key")
@@ -368,7 +369,7 @@ class Turn:
         self._feature.take_turns()
         while slice.running and not self._is_stopping:
             until_renewal = math.inf if slice.is_lost else self._renew_at - monotonic()
-            await self._news.wait(max(0, min(_SAVE_PROGRESS_EVERY, until_renewal)))
+            await self._news.wait(max(_SHORTEST_WAIT, min(_SAVE_PROGRESS_EVERY, until_renewal)))
             if slice.running and not self._is_stopping:
                 await self._save_so_far()
         if slice.running or self._may_have_thread_left():

@@ -359,3 +359,29 @@ def test_keys_keep_their_order_on_each_kind_of_storage(env, queue_name):
         app.run(until_empty=True)
         assert admin.busiest_keys(queue) == []
     assert all([n for k, n in runs if k == key] == list(range(10)) for key in keys)
+
+
+@virtual
+async def test_a_turn_is_in_a_format_that_the_first_release_leaves_alone(world):
+    await world.publisher.publish(hooks, ("a", 0))
+    [message] = await world.store.peek("hooks", 32)
+    assert message.text.startswith("wakeq:2:")
+
+
+@virtual
+async def test_a_damaged_head_is_an_error_that_a_purge_mends(world):
+    await world.publisher.publish(hooks, ("a", 0))
+    await world.records.commit(world.made("table-commit")[0][1], [Write("head:a", b"[")])
+    with pytest.raises(ConfigurationError, match="'head:a' of a key is invalid"):
+        await world.publisher.publish(hooks, ("a", 1))
+    await world.admin.purge(hooks)
+    await world.publisher.publish(hooks, ("a", 2))
+    app, runs = recording(world)
+    await world.start(app)
+    assert runs == [("a", 2)]
+
+
+@virtual
+async def test_a_job_is_refused_by_name(world):
+    with pytest.raises(ConfigurationError, match="has key="):
+        await world.publisher.submit(hooks, ("a", 0))

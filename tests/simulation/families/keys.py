@@ -12,6 +12,7 @@ from listener.consumer import LeasedMessage
 from listener.rules import turns
 from listener.rules.outcome import Action
 from pubsub import PublishError, Queue, keys
+from pubsub.limits import Limit
 from pubsub.stores.base import Row
 from tests.simulation.family import Family
 from tests.simulation.faults import PAUSES, Fault, near, random_fault
@@ -104,7 +105,11 @@ class KeysFamily(Family):
         self._concurrency, self._leases_are_safe = rng.choice((1, 2, 8)), True
         themes = (self._faults, self._faults, self._repeats, self._pauses, self._dying_publisher)
         theme = (*themes, self._killer, self._backlog, self._stream)[world.seed % 8]
-        world.note(None, f"{theme.__name__.strip('_')}, concurrency {self._concurrency}")
+        self._options = {}
+        if theme in themes[:4]:
+            self._options = rng.choice(({}, {}, {}, {"per_key": 2}, {"limit": Limit(rate=2)}))
+        self._per_key = self._options.get("per_key", 1)
+        world.note(None, f"{theme.__name__}, concurrency {self._concurrency}, {self._options}")
         for name in _LISTENERS[: theme(rng)]:
             world.add_listener(name, self._make_listener)
 
@@ -216,7 +221,7 @@ class KeysFamily(Family):
     def _make_listener(self, process, **settings):
         app = Listener(max_idle=1, **settings)
         options = {"concurrency": self._concurrency, "lease": _LEASE, "retry_delay": 3}
-        app.on(_queue, **options)(functools.partial(self._handle, process))
+        app.on(_queue, **options, **self._options)(functools.partial(self._handle, process))
 
         @app.on_dead_letter
         async def finish(letter):
@@ -231,9 +236,11 @@ class KeysFamily(Family):
     async def _handle(self, process, name):
         world, running = self.world, self._running[name[0]]
         world.note(process, f"starts {name}")
-        if missing := [n for n in self._before.get(name, ()) if n not in self._finished]:
+        missing = [n for n in self._before.get(name, ()) if n not in self._finished]
+        if missing and self._per_key == 1:
             world.violate("overtaken", f"{name} starts before {missing} finished")
-        if self._leases_are_safe and (others := [n for p, n in running if p.alive]):
+        others = [other for owner, other in running if owner.alive]
+        if self._leases_are_safe and len(others) >= self._per_key:
             world.violate("overlap", f"{name} starts while {others} runs")
         self._runs[name] += 1
         running.append((process, name))
