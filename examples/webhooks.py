@@ -5,8 +5,7 @@ from urllib.request import Request, urlopen
 
 from pydantic import BaseModel, HttpUrl
 
-from pubsub.limits import Limit
-from wakeq import Delivery, Listener, Queue
+from wakeq import Delivery, Limit, Listener, Queue
 
 
 class Hook(BaseModel):

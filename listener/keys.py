@@ -496,9 +496,9 @@ class Turn:
             first, done = part.row, part.offset + index
         elif not end and last and last.wait:  # Nothing was loaded.
             first, done = claimed.first, claimed.done
-        attempts = 0 if end else claimed.attempts
-        if last and last.attempts is not None:
-            attempts = last.attempts
+        attempts, history = (0, ()) if end else (claimed.attempts, claimed.history)
+        if last and (failed := last.failed):
+            attempts, history = failed.attempts, failed.history[0] if failed.history else ()
         singly = 0 if self._is_blamed else max(0, claimed.singly - end)
 
         def decide(head: Head | None, now: float) -> Update | None:
@@ -509,6 +509,7 @@ class Turn:
                 until=now + (last.wait if last else self._lease),
                 done=done,
                 attempts=attempts,
+                history=history,
                 singly=singly,
                 finished=claimed.finished + end,
             )

@@ -83,7 +83,8 @@ class Head(NamedTuple):
     done: int = 0
     """How many items of the first row are finished."""
     attempts: int = 0
-    """The failed attempts of the first unfinished item."""
+    history: Sequence[tuple[float, str]] = ()
+    """The failed attempts of the first unfinished item: how many, and when and why the latest."""
     singly: int = 0
     """So many items get a turn each, because one of them may be killing its process."""
     added: int = 0
@@ -420,10 +421,8 @@ def unfinished_parts(pack: Pack, head: Head) -> list[Pack]:
     left = range(head.done, len(pack)) or range(len(pack))
     if not head.attempts:
         return [pack.piece(left)] if head.done else [pack]
-    return [
-        replace(pack.piece(left[:1]), attempts=head.attempts),
-        *pack.pieces(left[1:], len(pack)),
-    ]
+    failed = replace(pack.piece(left[:1]), attempts=head.attempts, history=[list(head.history)])
+    return [failed, *pack.pieces(left[1:], len(pack))]
 
 
 class _Append(NamedTuple):
@@ -594,7 +593,7 @@ def _merged(appends: list[_Append]) -> Iterable[tuple[Pack, list[str]]]:
 
 
 def _may_merge(first: Pack, other: Pack) -> bool:
-    if any(pack.blob or pack.bare or b"\n" in pack.bodies[0] for pack in (first, other)):
+    if any(pack.blob or pack.bare or pack.history or b"\n" in pack.bodies[0] for pack in (first, other)):
         return False
     one, two = (replace(p, ids=[], bodies=[], headers=None, enqueued=0) for p in (first, other))
     return one == two and abs(other.enqueued - first.enqueued) < 1

@@ -86,8 +86,8 @@ class Report(NamedTuple):
     pieces: list[Piece]
     wait: float = 0
     """Seconds until the key may go on."""
-    attempts: int | None = None
-    """Those of the item that is now first, if it has just failed."""
+    failed: Pack | None = None
+    """The item that is now first, with its new counters, if it has just failed."""
 
 
 class Slice:
@@ -172,7 +172,7 @@ class Slice:
 
     def final_report(self, now: float) -> Report:
         """Once nothing is running."""
-        end, wait, attempts = self.started, 0.0, None
+        end, wait, failed = self.started, 0.0, None
         while end > self.saved and isinstance(last := self._outcome(end - 1), Deferral | Release):
             end, wait = end - 1, max(wait, last.after)
         pieces: list[Piece] = []
@@ -182,8 +182,8 @@ class Slice:
                 pieces += outcome.divide(part, outcomes, self._options, now)
         if self._options.per_key == 1 and pieces and not pieces[-1].pack.death:
             retry = pieces.pop()
-            end, wait, attempts = end - 1, retry.delay, retry.pack.attempts
-        return Report(end, self._outputs(end), pieces, math.ceil(wait), attempts)
+            end, wait, failed = end - 1, retry.delay, retry.pack
+        return Report(end, self._outputs(end), pieces, math.ceil(wait), failed)
 
     def _outcome(self, position: int) -> Outcome | None:
         part, index, _ = self.items[position]

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from listener import Defer, Delivery, Listener, Reject
+from listener import Defer, Delivery, Listener, Reject, Retry
 from pubsub import Queue
 from tests.keys.helpers import hooks, recording, rows
 from tests.support.virtual import now, virtual
@@ -82,6 +82,7 @@ async def test_a_dead_letter_frees_its_key(world, error, attempts):
     [letter] = await world.admin.dead_letters(hooks)
     assert (hooks.codec.decode(letter.body), letter.attempts) == (("a", 1), attempts)
     assert letter.headers == {"x": "y"}
+    assert len(letter.history) == attempts
     assert await rows(world) == []
 
 
@@ -142,6 +143,22 @@ async def test_per_key_runs_that_many_at_once_and_a_failure_holds_nothing(world)
     assert peaks == {"a": 3, "b": 3}
     assert sorted(item for item, _ in done) == items
     assert done[-1] == (("a", 1), 2)
+
+
+@virtual
+async def test_per_key_retries_that_come_back_together_all_run(world):
+    app, done = world.listener(), []
+
+    @app.on(hooks, per_key=4)
+    async def handle(item, delivery: Delivery):
+        if delivery.attempt == 1:
+            raise Retry("busy", after=5)
+        done.append(item)
+
+    for n in range(4):
+        await world.publisher.publish(hooks, ("a", n))
+    await world.start(app)
+    assert sorted(done) == [("a", n) for n in range(4)]
 
 
 @virtual
