@@ -593,7 +593,9 @@ def _merged(appends: list[_Append]) -> Iterable[tuple[Pack, list[str]]]:
 
 
 def _may_merge(first: Pack, other: Pack) -> bool:
-    if any(pack.blob or pack.bare or pack.history or b"\n" in pack.bodies[0] for pack in (first, other)):
+    if any(
+        pack.blob or pack.bare or pack.history or b"\n" in pack.bodies[0] for pack in (first, other)
+    ):
         return False
     one, two = (replace(p, ids=[], bodies=[], headers=None, enqueued=0) for p in (first, other))
     return one == two and abs(other.enqueued - first.enqueued) < 1
