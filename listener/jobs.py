@@ -39,6 +39,8 @@ _REPEAT, _CHECKED = Drop("a repeat"), Drop("a check")
 _MAX_NOTE_LENGTH = 200
 _REPORT_EVERY = 1.0
 _COPY_WAITS = 2
+_RENEW_RUN_AFTER = 0.4
+"""The part of a lease after which a single job is noted as still running."""
 _LOOK_FOR_CANCEL_EVERY = {True: 30.0, False: 5.0}
 """By whether the bus link is up. Even then, a process may die between a cancel and its trigger."""
 _CLEAR_AT_MOST_EVERY = 60.0
@@ -87,6 +89,7 @@ class Jobs(QueueFeature, MessageFeature):
         self._runs: WeakKeyDictionary[Leased, _SingleRun] = WeakKeyDictionary()
         """A message whose lease was lost may come back with its run, so these outlast leases."""
         self._reporting: set[Leased] = set()
+        self._renewals: dict[Leased, asyncio.TimerHandle] = {}
         self._wake_watch, self._clear_at_changed = Signal(), Signal()
         self._clear_at = math.inf
         self._link_is_up = self._is_watching = self._must_look = False
@@ -110,6 +113,8 @@ class Jobs(QueueFeature, MessageFeature):
         """Jobs keep no work outside the queue and its timers."""
 
     async def close(self) -> None:
+        for renewal in self._renewals.values():
+            renewal.cancel()
         await self._tasks.cancel()
 
     # A message's steps
@@ -142,6 +147,7 @@ class Jobs(QueueFeature, MessageFeature):
         self._stop_if_cancelled(tag.id)
         if tag.kind == "single" and not unrun:
             self._follow_run(message)
+            self._plan_renewal(message)
         return unrun
 
     async def before_settle(
@@ -151,6 +157,8 @@ class Jobs(QueueFeature, MessageFeature):
         deaths = [(one.pack.positions, one.pack.death) for one in pieces if one.pack.death]
         wait = max((piece.delay for piece in pieces), default=0)
         is_news = succeeded or deaths or run or wait > LONGEST_WAIT_IN_QUEUE
+        if tag.kind == "check" and deaths:
+            await self._hold(message).change(_give_up)
         if tag.kind == "check" or not (is_news or (tag.kind == "single" and pieces)):
             return
         is_whole = len(succeeded) == len(pack)
@@ -181,6 +189,8 @@ class Jobs(QueueFeature, MessageFeature):
 
     def on_lease_ended(self, message: Leased) -> None:
         tag = _tag_of(message)
+        if renewal := self._renewals.pop(message, None):
+            renewal.cancel()
         if held := self._held.get(tag.id):
             held.messages.pop(message, None)
             if not held.messages:
@@ -198,6 +208,24 @@ class Jobs(QueueFeature, MessageFeature):
                 self._is_watching = True
                 self._tasks.spawn(self._watch_for_cancels())
         return held.rows
+
+    # Keeping a copy of a single job's message waiting
+
+    def _plan_renewal(self, message: Leased) -> None:
+        if not message.progress.lease_is_lost:
+            self._renewals[message] = self._loop.call_later(
+                _RENEW_RUN_AFTER * self._chain.options.lease,
+                lambda: self._tasks.spawn(self._renew_run(message)),
+            )
+
+    async def _renew_run(self, message: Leased) -> None:
+        def renew(record: JobRecord, now: float) -> None:
+            if record.head and record.head.running_in == message.id:
+                record.head.running_until = now + self._chain.options.lease
+
+        self._plan_renewal(message)
+        with contextlib.suppress(Unavailable, StorageFull):  # At worst, a copy runs too.
+            await self._hold(message).change(renew)
 
     # Results and progress
 
@@ -319,8 +347,13 @@ def _head_for(tag: JobTag, record: JobRecord) -> Head | None:
 
 def _check_publisher(record: JobRecord, now: float) -> Outcome:
     """Give up a load whose publisher has gone quiet. If it is alive, ask again later."""
-    if (head := record.head) and head.is_open:
-        if now < head.open_until:
-            return Release(after=math.ceil(head.open_until - now) + LONGEST_WAIT_IN_QUEUE)
-        head.abandoned = True
+    if (head := record.head) and head.is_open and now < head.open_until:
+        return Release(after=math.ceil(head.open_until - now) + LONGEST_WAIT_IN_QUEUE)
+    _give_up(record, now)
     return _CHECKED
+
+
+def _give_up(record: JobRecord, now: float) -> None:
+    """Also for a check that has become a dead letter. A live publisher stores another."""
+    if record.head and record.head.is_open:
+        record.head.abandoned = True

@@ -5,13 +5,15 @@ publisher dies in between, the listener creates the row.
 
 A load's row comes before its items, so that they can be counted. Before either comes a timer, which
 ends the load if its publisher dies. The publisher renews the row while it stores items, and then
-seals it with their number and deletes the timer.
+seals it with their number and deletes the timer. One that was frozen for so long that its load was
+given up stores a new timer before it goes on.
 """
 
 import asyncio
 import contextlib
+import functools
 import weakref
-from collections.abc import AsyncIterable, Iterable, Iterator
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
 from datetime import datetime, timedelta
 from typing import Any, Literal, Self, TypeVar
 
@@ -195,13 +197,11 @@ class AsyncPublisher(publisher.AsyncPublisher):
         if then is not None:
             _check_then(then)
         store, _ = self._jobs(queue)
-        load = _Load(store, tag, due)
+        load = _Load(store, tag, due, functools.partial(self._put_covered, queue))
         with _submitting(tag):
             head = None if id is None else await _find(store, id)
             if not head or head.is_open:
-                pack, check_due = await load.plan_check()
-                timer_id = await self._put_covered(queue, pack, check_due)
-                await load.open(timer_id, then, headers)
+                await load.open(then, headers)
         return load
 
     async def _put_covered(self, queue: Queue[Any], pack: Pack, due: Due) -> str:
@@ -279,25 +279,19 @@ class Publisher(publisher.Publisher):
 class _Load:
     """One call's part in a load: it opens the job, keeps it open, and seals it."""
 
-    def __init__(self, store: JobStore, tag: JobTag, due: Due) -> None:
-        self._store, self.tag, self._due = store, tag, due
+    def __init__(
+        self, store: JobStore, tag: JobTag, due: Due, put: Callable[[Pack, Due], Awaitable[str]]
+    ) -> None:
+        self._store, self.tag, self._due, self._put = store, tag, due, put
         self._rows, self._renewals = JobRows(store, tag.id), Tasks()
         self._check_at, self._timer_id = 0.0, ""
         self.is_open = False
         """Whether this call is to store the items. If not, an earlier one has."""
 
-    async def plan_check(self) -> tuple[Pack, Due]:
-        """The message that ends the load if this process dies. It comes after the items are due."""
-        tag, wait = self.tag, self._due.delay + ABANDONED_AFTER
-        self._check_at = await self._store.records.now() + wait
-        check = JobTag(tag.queue, tag.id, tag.submission, "check", tag.keep)
-        pack = Pack([tag.submission], wall_time(), [_NO_ITEM], delay=wait, job=check, positions=[0])
-        return pack, Due(wait, self._check_at)
+    async def open(self, then: Queue[JobStatus] | None, headers: Headers) -> None:
+        tag = self.tag
 
-    async def open(self, timer_id: str, then: Queue[JobStatus] | None, headers: Headers) -> None:
-        tag, self._timer_id = self.tag, timer_id
-
-        def join(record: JobRecord, now: float) -> bool:
+        def join(record: JobRecord, now: float) -> None:
             if not record.head:
                 record.head = Head(id=tag.id, submissions=[], keep=tag.keep)
                 if then:
@@ -305,10 +299,11 @@ class _Load:
             if record.head.is_open and tag.submission not in record.head.submissions:
                 record.head.submissions.append(tag.submission)
             self._renew(record, now)
-            return record.head.is_open
+            self.is_open = record.head.is_open
 
+        await self._store_check()
         self._rows.expect_absent()
-        self.is_open = await self._rows.change(join)
+        await self._change(join)
         if self.is_open:
             self._renewals.spawn(self._keep_renewing())
 
@@ -320,13 +315,34 @@ class _Load:
 
         await self.close()
         with _submitting(self.tag):
-            await self._rows.change(seal)
+            await self._change(seal)
         timer = Timer.new(self._check_at, self._timer_id, 1, b"")
         with contextlib.suppress(Unavailable):  # If it fires, it finds nothing to do.
             await self._store.records.commit(f"timers:{self.tag.queue}", timer.deletes())
 
     async def close(self) -> None:
         await self._renewals.cancel()
+
+    async def _store_check(self) -> None:
+        """The message that ends the load if this process dies. It comes after the items are due."""
+        tag, wait = self.tag, self._due.delay + ABANDONED_AFTER
+        at = await self._store.records.now() + wait
+        check = JobTag(tag.queue, tag.id, tag.submission, "check", tag.keep)
+        pack = Pack([tag.submission], wall_time(), [_NO_ITEM], delay=wait, job=check, positions=[0])
+        self._check_at, self._timer_id = at, await self._put(pack, Due(wait, at))
+
+    async def _change(self, apply: Callable[[JobRecord, float], None]) -> None:
+        """A check is dropped when it finds no load, or gives one up. To open that takes another."""
+
+        def apply_if_checked(record: JobRecord, now: float) -> bool:
+            opens = not record.head or record.head.abandoned
+            if opens and self._check_at - now < ABANDONED_AFTER / 2:
+                return False
+            apply(record, now)
+            return True
+
+        while not await self._rows.change(apply_if_checked):
+            await self._store_check()
 
     def _renew(self, record: JobRecord, now: float) -> None:
         if head := record.head:
@@ -338,7 +354,7 @@ class _Load:
         while True:
             await asyncio.sleep(_RENEW_EVERY)
             try:
-                await self._rows.change(self._renew)
+                await self._change(self._renew)
             except (Unavailable, StorageFull, PublishError) as error:
                 log.warning("Job %r is not renewed yet: %s", self.tag.id, error)
 

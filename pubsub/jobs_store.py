@@ -227,7 +227,7 @@ class JobRows:
             await self._store.announce_end(self._id)
         if (head := self.head) and head.owes_then:
             await self._store.send_then(head)
-            await self._commit([_Change(_note_then_sent, ())])
+            await self._commit([_Change(functools.partial(_note_then_sent, head), ())])
         for change in changes:
             self._waiting.pop(change, None)
 
@@ -289,8 +289,9 @@ class JobRows:
         return writes
 
 
-def _note_then_sent(record: JobRecord, now: float) -> None:
-    if record.head and record.head.owes_then:
+def _note_then_sent(sent: Head, record: JobRecord, now: float) -> None:
+    """A load that was given up may have gone on and ended again, and that end owes its own."""
+    if record.head and record.head.ended == sent.ended:
         record.head.then_sent = True
 
 
