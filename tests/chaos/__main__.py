@@ -30,4 +30,4 @@ print(f"{plan}\nLogs and journals are in {folder}, which is kept if the run fail
 if not run(plan, folder, show).passed:
     sys.exit("FAILED")
 shutil.rmtree(folder)
-print("Passed: nothing lost, nothing stranded, and no key run twice at once.")
+print("Passed: nothing lost or stranded, jobs counted exactly, and keys and limits kept.")

@@ -18,6 +18,8 @@ class Backend(NamedTuple):
     env: dict[str, str]
     bus_outages: list[Callable]
     storage_fault: Callable
+    shares_a_lock: bool = False
+    """Whether a frozen process can keep all the others from storage."""
 
 
 @contextlib.contextmanager
@@ -69,7 +71,8 @@ def embedded(folder, rng):
                 database.execute("BEGIN IMMEDIATE")
             yield
 
-    yield Backend({"WAKEQ_STORAGE": str(store), "WAKEQ_BUS": ""}, [lose_registrations], hold_lock)
+    env = {"WAKEQ_STORAGE": str(store), "WAKEQ_BUS": ""}
+    yield Backend(env, [lose_registrations], hold_lock, shares_a_lock=True)
 
 
 BACKENDS = {"azure": azure, "embedded": embedded}

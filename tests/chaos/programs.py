@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import itertools
 import logging
 import os
@@ -12,17 +13,23 @@ from collections import Counter
 
 from pydantic import BaseModel
 
+import listener.jobs
 import pubsub.connection
+import pubsub.jobs_publisher
 from listener import Delivery, Listener, Retry
 from pubsub import Publisher, PublishError, Queue
+from pubsub.jobs_state import JobStatus
+from pubsub.limits import Limit
 from pubsub.timers import Timers
+from tests.chaos.checks import Run
 from tests.support.processes import attend, record
 
 TIMEOUT = 1
+PERMITS = 3
 
 
-class Job(BaseModel):
-    key: str
+class Item(BaseModel):
+    name: str
     account: int
     seconds: float = 0
     fails_once: bool = False
@@ -30,21 +37,33 @@ class Job(BaseModel):
     padding: str = ""
 
 
-blocking = Queue("blocking", Job, shards=3)
-awaiting = Queue("awaiting", Job)
-batched = Queue("batched", Job)
-serial = Queue("serial", Job)
-timed = Queue("timed", Job)
-rare = Queue("rare", Job)
+blocking = Queue("blocking", Item, shards=3)
+awaiting = Queue("awaiting", Item)
+batched = Queue("batched", Item)
+serial = Queue("serial", Item)
+timed = Queue("timed", Item)
+loads = Queue("loads", Item, shards=2)
+singles = Queue("singles", Item, result=str)
+limited = Queue("limited", Item)
+keyed = Queue("keyed", Item, key=lambda item: str(item.account))
+rare = Queue("rare", Item)
+ended = Queue("ended", JobStatus)
 
-BUSY_QUEUES = [blocking, awaiting, batched, serial, timed]
+BUSY_QUEUES = [blocking, awaiting, batched, serial, timed, loads, singles, limited, keyed]
 # Triggers for a busy queue would hide a lost one, so the last queue is seldom used.
-QUEUES = dict.fromkeys(BUSY_QUEUES, 4) | {rare: 1}
+QUEUES = dict.fromkeys(BUSY_QUEUES, 4) | {singles: 2, limited: 2, keyed: 2, rare: 1}
+_LARGEST_CALLS = {singles: 1, limited: 30, keyed: 50}
 
 
-def _use_timers(longest_wait_in_queue):
-    """Shorten the 60 s past which a wait becomes a timer, and record each timer that fires."""
+def _shorten_waits(longest_wait_in_queue):
+    """Shorten the 60 s past which a wait becomes a timer, and record each timer that fires.
+
+    The load of a publisher that has gone quiet is given up after about as long.
+    """
     pubsub.connection.LONGEST_WAIT_IN_QUEUE = longest_wait_in_queue
+    listener.jobs.LONGEST_WAIT_IN_QUEUE = longest_wait_in_queue
+    pubsub.jobs_publisher.ABANDONED_AFTER = longest_wait_in_queue + 1
+    pubsub.jobs_publisher._RENEW_EVERY = 1
     message_of = Timers.message_of
 
     async def recorded(timers, timer):
@@ -55,54 +74,81 @@ def _use_timers(longest_wait_in_queue):
 
 
 def listen(lease, longest_wait_in_queue):
-    _use_timers(longest_wait_in_queue)
+    _shorten_waits(longest_wait_in_queue)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     app, accounts = Listener(max_idle=0.2), _RunningAccounts()
     options = {"lease": lease, "concurrency": 8, "retry_delay": 1}
 
-    def handle(job: Job, delivery: Delivery):
-        if job.seconds:
-            time.sleep(job.seconds)
-        _finish([job], [delivery])
+    def handle(item: Item, delivery: Delivery):
+        if item.seconds:
+            time.sleep(item.seconds)
+        _finish([item], [delivery])
 
     app.on(blocking, **options)(handle)
     app.on(rare, **options)(handle)
+    app.on(loads, **options)(handle)
+
+    @app.on(singles, **options)
+    def give_result(item: Item, delivery: Delivery):
+        handle(item, delivery)
+        return item.name
+
+    @app.on(ended, **options)
+    def note_end(status: JobStatus, delivery: Delivery):
+        record("then", [delivery.id, dataclasses.asdict(status)])
+
+    @app.on(limited, limit=Limit(concurrency=PERMITS), **options)
+    def handle_with_permit(item: Item, delivery: Delivery):
+        _run_on_record(item, delivery, 0.02, lease)
+
+    @app.on(keyed, **options)
+    def handle_in_order(item: Item, delivery: Delivery):
+        _run_on_record(item, delivery, 0.002, lease)
 
     @app.on(awaiting, **options)
-    async def handle_async(job: Job, delivery: Delivery):
-        await asyncio.sleep(job.seconds)
-        _finish([job], [delivery])
+    async def handle_async(item: Item, delivery: Delivery):
+        await asyncio.sleep(item.seconds)
+        _finish([item], [delivery])
 
     @app.on_batch(batched, size=50, **options)
-    def handle_batch(jobs: list[Job], deliveries: list[Delivery]):
-        time.sleep(max(job.seconds for job in jobs))
-        _finish(jobs, deliveries)
+    def handle_batch(items: list[Item], deliveries: list[Delivery]):
+        time.sleep(max(item.seconds for item in items))
+        _finish(items, deliveries)
 
-    @app.on(serial, serial_by=lambda job: job.account, **options)
-    def handle_in_turn(job: Job, delivery: Delivery):
-        with accounts.running(job):
-            time.sleep(job.seconds)  # Even a sleep of zero lets another thread in.
-            _finish([job], [delivery])
+    @app.on(serial, serial_by=lambda item: item.account, **options)
+    def handle_in_turn(item: Item, delivery: Delivery):
+        with accounts.running(item):
+            time.sleep(item.seconds)  # Even a sleep of zero lets another thread in.
+            _finish([item], [delivery])
 
     @app.on(timed, timeout=TIMEOUT, **options)
-    def handle_in_time(job: Job, delivery: Delivery):
-        if job.seconds and delivery.attempt == 1:
-            time.sleep(job.seconds)
-            if job.seconds > TIMEOUT:
+    def handle_in_time(item: Item, delivery: Delivery):
+        if item.seconds and delivery.attempt == 1:
+            time.sleep(item.seconds)
+            if item.seconds > TIMEOUT:
                 # To record it now would hide the loss of its retry.
                 raise Retry("too late")
-        _finish([job], [delivery])
+        _finish([item], [delivery])
 
     attend(app)
     app.run()
 
 
-def _finish(jobs, deliveries):
-    for job, delivery in zip(jobs, deliveries, strict=True):
-        if job.fails_once and delivery.attempt == 1:
-            raise Retry("as planned", after=job.retry_after)
-    for job in jobs:
-        record("handled", job.key)
+def _finish(items, deliveries):
+    for item, delivery in zip(items, deliveries, strict=True):
+        if item.fails_once and delivery.attempt == 1:
+            raise Retry("as planned", after=item.retry_after)
+    for item in items:
+        record("handled", item.name)
+
+
+def _run_on_record(item, delivery, seconds, lease):
+    """All processes of a machine share the monotonic clock, so their runs can be compared."""
+    began = time.monotonic()
+    time.sleep(seconds)
+    fails = item.fails_once and delivery.attempt == 1
+    record("ran", Run(item.name, item.account, os.getpid(), lease, began, time.monotonic(), fails))
+    _finish([item], [delivery])
 
 
 class _RunningAccounts:
@@ -112,34 +158,44 @@ class _RunningAccounts:
         self._counts, self._lock = Counter(), threading.Lock()
 
     @contextlib.contextmanager
-    def running(self, job):
+    def running(self, item):
         with self._lock:
-            if self._counts[job.account]:
-                record("overlap", job.key)
-            self._counts[job.account] += 1
+            if self._counts[item.account]:
+                record("overlap", item.name)
+            self._counts[item.account] += 1
         try:
             yield
         finally:
             with self._lock:
-                self._counts[job.account] -= 1
+                self._counts[item.account] -= 1
 
 
 def publish(seed, delays, largest_call, longest_wait_in_queue):
     """Records an item as acknowledged only after its call has returned."""
-    _use_timers(longest_wait_in_queue)
+    _shorten_waits(longest_wait_in_queue)
     rng, parent, numbers = random.Random(seed), os.getppid(), itertools.count()
 
     def call(queue, size, delay=0):
-        jobs = [_job(f"{queue.name}/{seed}-{next(numbers)}", rng, delays) for _ in range(size)]
+        size = min(size, _LARGEST_CALLS.get(queue, size))
+        items = [_item(f"{queue.name}/{seed}-{next(numbers)}", rng, delays) for _ in range(size)]
+        names, began = [item.name for item in items], time.monotonic()
         try:
-            if size == 1:
-                publisher.publish(queue, jobs[0], delay=delay)
+            if queue is loads:
+                record("submitting", names)
+                options = {"then": ended, "delay": delay, "pack": size > 3}
+                publisher.submit_many(queue, items, id=names[0], **options)
+            elif queue is singles:
+                publisher.submit(queue, items[0], id=names[0], delay=delay)
+            elif size == 1:
+                publisher.publish(queue, items[0], delay=delay)
             else:
-                publisher.publish_many(queue, jobs, delay=delay, pack=size > 3)
+                publisher.publish_many(queue, items, delay=delay, pack=size > 3)
         except PublishError:
             record("refused", size)
         else:
-            record("acknowledged", [job.key for job in jobs])
+            if queue is keyed and not delay:  # A delayed item takes its place when it is due.
+                record("ordered", [began, time.monotonic(), [(i.name, i.account) for i in items]])
+            record("acknowledged", names)
 
     with Publisher() as publisher:
         record("ready")
@@ -152,9 +208,9 @@ def publish(seed, delays, largest_call, longest_wait_in_queue):
             time.sleep(rng.expovariate(8))
 
 
-def _job(key, rng, delays):
-    return Job(
-        key=key,
+def _item(name, rng, delays):
+    return Item(
+        name=name,
         account=rng.randrange(16),
         seconds=rng.uniform(0, 1.5) if rng.random() < 0.002 else 0,
         fails_once=rng.random() < 0.001,
