@@ -183,7 +183,8 @@ def publish(seed, delays, largest_call, longest_wait_in_queue):
             if queue is loads:
                 record("submitting", names)
                 options = {"then": ended, "delay": delay, "pack": size > 3}
-                publisher.submit_many(queue, items, id=names[0], **options)
+                source = _stalling(items) if rng.random() < 0.3 else items
+                publisher.submit_many(queue, source, id=names[0], **options)
             elif queue is singles:
                 publisher.submit(queue, items[0], id=names[0], delay=delay)
             elif size == 1:
@@ -206,6 +207,13 @@ def publish(seed, delays, largest_call, longest_wait_in_queue):
             (queue,) = rng.choices(list(QUEUES), list(QUEUES.values()))
             call(queue, rng.choice([1, 1, 3, 50, largest_call]), rng.choice([0] * 8 + delays))
             time.sleep(rng.expovariate(8))
+
+
+def _stalling(items):
+    """Without a stall, a kill would seldom find a load half stored."""
+    yield from items[: len(items) // 2]
+    time.sleep(0.4)
+    yield from items[len(items) // 2 :]
 
 
 def _item(name, rng, delays):

@@ -81,8 +81,8 @@ class FaultyBus:
                 if process.alive:
                     subscription.offer(subject, body)
             event = orjson.loads(body)["event"]
-            told = ("cover", "shards", "stored_on", "due_in", "due_until")
-            return None, ", ".join(f"{name} {event[name]}" for name in told if event[name])
+            told = ("cover", "shards", "stored_on", "due_in", "due_until", "id")
+            return None, ", ".join(f"{name} {event[name]}" for name in told if event.get(name))
 
         what = f"trigger for {subject.partition('/')[2]}"
         await self._network.request(self._process, what, effect, service="bus ")
