@@ -16,7 +16,7 @@ from pubsub.errors import InvalidItem
 from pubsub.headers import Headers
 from pubsub.jobs_publisher import Publisher, _submitting
 from pubsub.jobs_state import Head, JobRecord
-from pubsub.jobs_store import MAX_RESULT_BYTES_IN_ROW, JobRows, JobStore
+from pubsub.jobs_store import MAX_RESULT_BYTES_IN_ROW, JobRows, JobStore, item_blob
 from pubsub.packing import own_id
 from pubsub.queue import Queue
 from pubsub.wire import JobTag, Pack
@@ -115,7 +115,7 @@ class DetailedJobs(Generic[T]):
             if not head or await store.has_expired(head) or not (details := _details_of(head)):
                 return None
             if details.item is None:
-                name = store._blob_name(id, _item_blob(head.submissions[0]))
+                name = store._blob_name(id, item_blob(head.submissions[0]))
                 body = await store.connection.queue_client(queue).get_blob(name)
             else:
                 body = details.item.encode()
@@ -163,19 +163,13 @@ async def _new_details(
 ) -> Details:
     if len(body) <= MAX_RESULT_BYTES_IN_ROW:
         return Details(enqueued=enqueued, item=body.decode())
-    await store.put_result(id, _item_blob(submission), body)
+    await store.put_result(id, item_blob(submission), body)
     return Details(enqueued=enqueued)
 
 
-def _item_blob(submission: str) -> str:
-    return f"{submission}/item"
-
-
 def _details_of(head: Head | None) -> Details | None:
-    fields = head and (head.model_extra or {}).get("details")
-    return Details.model_validate(fields) if fields else None
+    return Details.model_validate(head.details) if head and head.details else None
 
 
 def _set_details(head: Head, details: Details) -> None:
-    assert head.model_extra is not None
-    head.model_extra["details"] = details.model_dump(mode="json", exclude_defaults=True)
+    head.details = details.model_dump(mode="json", exclude_defaults=True)

@@ -15,7 +15,7 @@ import math
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer
 
@@ -130,6 +130,8 @@ class Head(BaseModel, extra="allow", defer_build=True):
     note: str = ""
     result: str | None = None
     result_in_blob: bool = False
+    details: dict[str, Any] | None = None
+    """See jobs_details.py."""
 
     @property
     def expires(self) -> float:

@@ -59,6 +59,7 @@ class _Expiry(BaseModel, defer_build=True):
     submission: str
     has_chunks: bool
     has_blob: bool
+    has_item_blob: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -176,6 +177,9 @@ class JobStore:
                 return await self._clear(key, expiry)
         if expiry.has_blob:
             name = self._blob_name(expiry.id, expiry.submission)
+            await self.connection.queue_client(self.queue).delete_blob(name)
+        if expiry.has_item_blob:
+            name = self._blob_name(expiry.id, item_blob(expiry.submission))
             await self.connection.queue_client(self.queue).delete_blob(name)
         if expiry.has_chunks:
             prefix, size = _chunk_prefix(expiry.submission), MAX_WRITES_PER_COMMIT
@@ -304,6 +308,11 @@ def _as_json(row: BaseModel) -> bytes:
     return row.model_dump_json(exclude_defaults=True).encode()
 
 
+def item_blob(submission: str) -> str:
+    """Tells the blob of a job's item, which jobs_details.py keeps, from that of its result."""
+    return f"{submission}/item"
+
+
 def _head_key(id: str) -> str:
     return f"job:{key_part(id)}"
 
@@ -318,6 +327,10 @@ def _expiry_of(head: Head | None) -> dict[str, _Expiry]:
         return {}
     first = head.submissions[0]
     expiry = _Expiry(
-        id=head.id, submission=first, has_chunks=not head.single, has_blob=head.result_in_blob
+        id=head.id,
+        submission=first,
+        has_chunks=not head.single,
+        has_blob=head.result_in_blob,
+        has_item_blob=head.details is not None and "item" not in head.details,
     )
     return {f"{_EXPIRES}{math.floor(head.expires):015}:{first}": expiry}

@@ -11,12 +11,13 @@ from django.tasks import default_task_backend, signals, task_backends
 from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist, TaskResultMismatch
 from django.test import override_settings
 
-from pubsub.errors import JobCancelled, JobFailed
+from pubsub.errors import BlobNotFound, JobCancelled, JobFailed
+from pubsub.jobs_store import item_blob
 from tests.django_backend.running import serving
 from tests.support.waiting import wait_until
-from wakeq import Harness
+from wakeq import AsyncPublisher, Harness
 from wakeq.django import Backend, get_listener, get_worker, queue_for
-from wakeq.django.messages import TaskMessage
+from wakeq.django.messages import TaskMessage, parse_result_id
 
 
 @pytest.fixture
@@ -177,6 +178,20 @@ def test_large_arguments_and_results_arrive_whole(tasks, atomic):
     with serving(get_worker()):
         result = finished(tasks.echo.get_result(enqueue(text).id))
     assert result.args == result.return_value[0] == [text]
+
+
+async def test_large_arguments_are_cleared_out_with_their_result(tasks):
+    result = await tasks.echo.aenqueue("x" * 20_000)
+    await get_worker().serve(until_empty=True)
+    queue, submission = parse_result_id(result.id)
+    async with AsyncPublisher() as publisher:
+        store, _ = publisher._jobs(queue)
+        name = store._blob_name(result.id, item_blob(submission))
+        assert b"x" * 20_000 in await store.connection.blobs.get(name)
+        head, _ = await store.read_head(result.id)
+        await store.clear(head)
+        with pytest.raises(BlobNotFound):
+            await store.connection.blobs.get(name)
 
 
 def test_queues_with_similar_names_stay_apart(harness, tasks):
