@@ -8,8 +8,10 @@ import traceback
 
 from benchmarks import report
 
-SECTIONS = ["peers", "latency", "idle", "sharing", "scale", "fibers", "agent", "operations"]
-SECTIONS += ["jobs", "topics", "outbox", "limits"]
+SECTIONS = [
+    *("peers", "latency", "idle", "sharing", "scale", "fibers", "agent"),
+    *("jobs", "keys", "limits", "topics", "outbox", "dashboard", "operations"),
+]
 
 
 def main():

@@ -21,6 +21,7 @@ from triggers._runtime.tasks import all_of
 _UNTYPED = Queue("untyped")
 _SHORTEST_LEASE = 120
 _MESSAGES_AT_ONCE = 8 * MAX_MESSAGES_PER_READ
+_PUT_BACK_AT_ONCE = 64  # With more, slow storage answers the last of them too late.
 # The first release did not note a bare message's form. These reasons show that it kept the text.
 _KEPT_VERBATIM = ("the message is neither a wakeq message", "the format 'wakeq:", "the pack")
 
@@ -193,8 +194,8 @@ class DeadLetterScan:
 
     async def __aexit__(self, *exc_info: object) -> None:
         kept = list(self._receipts.items())
-        for first in range(0, len(kept), _MESSAGES_AT_ONCE):
-            leases = kept[first : first + _MESSAGES_AT_ONCE]
+        for first in range(0, len(kept), _PUT_BACK_AT_ONCE):
+            leases = kept[first : first + _PUT_BACK_AT_ONCE]
             await all_of([self._put_back(*lease) for lease in leases])
 
     async def _put_back(self, message_id: str, receipt: str) -> None:

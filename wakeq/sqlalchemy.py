@@ -19,7 +19,7 @@ try:
     from sqlalchemy.orm import Session, scoped_session
     from sqlalchemy.util import await_only
 except ImportError as error:
-    raise ImportError("The outbox needs SQLAlchemy: pip install 'wakeq[sqlalchemy]'") from error
+    raise ImportError("The outbox needs SQLAlchemy: install the extra wakeq[sqlalchemy]") from error
 
 from listener.app import Listener
 from pubsub.headers import Headers

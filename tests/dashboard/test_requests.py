@@ -232,4 +232,4 @@ def test_the_command_serves_this_machine_alone_and_stops_cleanly(admin, tmp_path
 def test_a_missing_extra_is_named():
     source = "import sys; sys.modules['jinja2'] = None; import wakeq.dashboard"
     done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
-    assert "pip install 'wakeq[dashboard]'" in done.stderr
+    assert "the extra wakeq[dashboard]" in done.stderr

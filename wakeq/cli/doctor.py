@@ -187,7 +187,7 @@ class Doctor:
             await records.scan(partition, limit=1)
         finally:
             await records.commit(partition, [Write("check", None)])
-        return "can write, read and delete the rows of timers, schedules and pauses"
+        return "can write, read and delete records, such as timers and jobs"
 
     async def _subscribers(self) -> str:
         connection = self._connection

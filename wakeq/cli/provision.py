@@ -151,12 +151,12 @@ class Resources:
         roles = [
             Role("publisher", _SEND, direct + topics, "putting items"),
             Role("publisher", _BLOBS, container, "large items"),
-            Role("publisher", _TABLE_WRITE, table, "delays of over 60 s, jobs, topics"),
+            Role("publisher", _TABLE_WRITE, table, "delays of over 60 s, jobs, topics, keys"),
             Role("publisher", _BUS_SEND, topic, "sending triggers"),
             Role("listener", _CONTRIBUTE, read, "leases, counts, retries, dead letters"),
             Role("listener", _SEND, outputs, "putting outputs"),
             Role("listener", _BLOBS, container, "large items"),
-            Role("listener", _TABLE_WRITE, table, "timers, schedules, pauses, jobs, topics"),
+            Role("listener", _TABLE_WRITE, table, "timers, schedules, jobs, keys, limits"),
         ]
         if self._settings.create:
             roles += [

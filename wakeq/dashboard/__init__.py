@@ -5,7 +5,7 @@ try:
     import starlette  # noqa: F401
     import uvicorn  # noqa: F401
 except ImportError as error:
-    raise ImportError("The dashboard needs an extra: pip install 'wakeq[dashboard]'") from error
+    raise ImportError("The dashboard needs the extra wakeq[dashboard]: install it") from error
 
 from wakeq.dashboard.access import Access
 from wakeq.dashboard.app import Dashboard

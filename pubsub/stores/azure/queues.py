@@ -79,7 +79,7 @@ class AzureQueues:
         rules.check_update(seconds, text)
         timeout: float = BULK_TIMEOUT
         if text is None:  # A renewal that hangs must leave time for another.
-            timeout = min(max(seconds / 3, _MIN_TIMEOUT), TIMEOUT)
+            timeout = min(max(seconds / 3, _MIN_TIMEOUT), TIMEOUT) if seconds else TIMEOUT
         updated = await self._client(queue).update_message(
             message_id, receipt, text, visibility_timeout=seconds, **_options(queue, timeout)
         )
