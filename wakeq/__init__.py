@@ -43,6 +43,7 @@ if TYPE_CHECKING:
         SubscribersFailed,
         Topic,
     )
+    from pubsub.keys import KeyState
     from triggers import AsyncEventBus, ConfigurationError, EventBus, WakeqError
 
 __all__ = [
@@ -66,6 +67,7 @@ __all__ = [
     "JobFailed",
     "JobNotFound",
     "JobStatus",
+    "KeyState",
     "Limit",
     "Listener",
     "NoSubscribers",
