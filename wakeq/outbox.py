@@ -363,6 +363,11 @@ class OutboxCore:
         self, queue: Queue[T], delay: Duration, given: Headers | None, trace: Headers
     ) -> Packer[T]:
         wait = math.ceil(seconds(delay, "delay", most=MAX_VISIBILITY))
+        if queue.key and not wait:  # A delayed item has no place in the order until it is due.
+            raise ValueError(
+                f"The outbox cannot keep the order of the key= of queue {queue.name!r}. If one "
+                "item at a time for each key is enough, declare the key only in the listener"
+            )
         relay = self._relay()
         if isinstance(queue, Topic):
             relay.connection.require_records(f"Topic {queue.name!r}")

@@ -129,6 +129,8 @@ def test_bad_input_is_refused_inside_the_transaction(engine, outbox, published):
             outbox.publish(connection, Queue("bare", format="json"), "x" * 70_000)
         with pytest.raises(ValueError, match="delay"):
             outbox.publish(connection, numbers, 1, delay=-1)
+        with pytest.raises(ValueError, match="cannot keep the order of the key="):
+            outbox.publish(connection, Queue("keyed", int, key=str), 1)
         with pytest.raises(TypeError, match="iterable of items"):
             outbox.publish_many(connection, numbers, "12")
         with pytest.raises(InvalidItem, match="refused item 3") as refusal:
