@@ -1,4 +1,4 @@
-"""Puts errors into words that are safe to log and to store."""
+"""Puts errors and counts into words that are safe to log and to store."""
 
 from pydantic import ValidationError
 
@@ -26,3 +26,7 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

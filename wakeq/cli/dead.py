@@ -9,7 +9,7 @@ from pydantic_core import from_json
 from pubsub import Admin, DeadLetter, InvalidItem, Queue
 from pubsub.codec import RawJson
 from pubsub.settings import Options
-from triggers._runtime.text import describe
+from triggers._runtime.text import counted, describe
 from wakeq.cli import output
 from wakeq.cli.queues import existing_queue
 from wakeq.cli.shared import (
@@ -18,7 +18,6 @@ from wakeq.cli.shared import (
     QueueName,
     Yes,
     confirm,
-    counted,
     label,
     load_app,
     named_queue,

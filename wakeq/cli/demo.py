@@ -27,9 +27,10 @@ from rich.text import Text
 
 from listener import Listener
 from pubsub import Publisher, Queue
+from triggers._runtime.text import counted
 from triggers.events import MAX_COVER
 from wakeq.cli import demo_shop, output
-from wakeq.cli.shared import AsJson, CommandError, counted, start_logging
+from wakeq.cli.shared import AsJson, CommandError, start_logging
 from wakeq.cli.ui import Port, serve_dashboard
 
 _BURST = 1500

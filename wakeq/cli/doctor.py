@@ -18,14 +18,14 @@ from pubsub.stores.embedded import FolderStorage
 from pubsub.topics import Subscriber, Topic, list_topics
 from triggers import CloudQueueWorkDetectedTriggerEvent, LinkDown, LinkUp, Unavailable, WakeqError
 from triggers._runtime.clock import monotonic
-from triggers._runtime.text import printable
+from triggers._runtime.text import counted, printable
 from triggers.channel import Channel
 from triggers.observers import ObserverSet
 from triggers.router import TriggerRouter
 from triggers.servicebus import ServiceBusAddress
 from wakeq._import_names import NameTaken, check_import_names
 from wakeq.cli import output
-from wakeq.cli.shared import AsJson, counted, label, load_app, named_queue
+from wakeq.cli.shared import AsJson, label, load_app, named_queue
 
 if TYPE_CHECKING:
     from listener.description import QueueDescription

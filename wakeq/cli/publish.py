@@ -24,6 +24,7 @@ from pubsub.packing import new_id
 from pubsub.settings import read_settings
 from pubsub.topics import NoSubscribers, Subscriber, Topic
 from triggers import ConfigurationError
+from triggers._runtime.text import counted
 from wakeq.cli import output
 from wakeq.cli.job import exit_for, summary, wait_with_progress
 from wakeq.cli.json_items import BadInput, JsonItems
@@ -34,7 +35,6 @@ from wakeq.cli.shared import (
     CommandError,
     Format,
     QueueName,
-    counted,
     flag_value,
     label,
     named_queue,

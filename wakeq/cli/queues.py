@@ -9,6 +9,7 @@ import typer
 from pubsub import Admin, NotAnnounced, Queue
 from pubsub.admin import Waiting
 from pubsub.settings import Options, read_settings
+from triggers._runtime.text import counted
 from wakeq.cli import output
 from wakeq.cli.shared import (
     FIRST_ANSWER,
@@ -18,7 +19,6 @@ from wakeq.cli.shared import (
     QueueName,
     Yes,
     confirm,
-    counted,
     label,
     named_queue,
     report,

@@ -178,10 +178,6 @@ def confirm(question: str, yes: bool) -> None:
         typer.confirm(question, abort=True, err=True)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def start_logging(level: LogLevel | None) -> None:
     """Log to standard error, unless the application has set up logging of its own."""
     logging.basicConfig(

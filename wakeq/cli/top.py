@@ -17,13 +17,12 @@ from pubsub.topics import Subscriber
 from triggers import ConfigurationError, Unavailable
 from triggers._runtime.lifecycle import Lifecycle, run_until_signalled
 from triggers._runtime.tasks import Tasks, all_of
-from triggers._runtime.text import printable
+from triggers._runtime.text import counted, printable
 from wakeq.cli import output
 from wakeq.cli.shared import (
     FIRST_ANSWER,
     AsJson,
     CommandError,
-    counted,
     label,
     load_app,
     named_queue,

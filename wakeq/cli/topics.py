@@ -13,6 +13,7 @@ from pubsub.connection import Connection
 from pubsub.settings import Settings, read_settings
 from pubsub.topics import LIVE_AFTER, Subscriber, Topic
 from triggers import ConfigurationError
+from triggers._runtime.text import counted
 from wakeq.cli import output
 from wakeq.cli.shared import (
     FIRST_ANSWER,
@@ -20,7 +21,6 @@ from wakeq.cli.shared import (
     CommandError,
     Yes,
     confirm,
-    counted,
     label,
     named_queue,
     no_queue,

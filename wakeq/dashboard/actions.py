@@ -15,13 +15,13 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from pubsub import DeadLetter
-from triggers._runtime.text import printable
+from triggers._runtime.text import counted, printable
 from wakeq.dashboard.access import READ_ONLY
 from wakeq.dashboard.letters import MOST_LISTED, list_by_leasing
 from wakeq.dashboard.pages import named_job, named_queue, read_body, why_no_edit
 from wakeq.dashboard.render import render, url
 from wakeq.dashboard.state import Operation, QueueView, State, explain
-from wakeq.dashboard.text import LONGEST_ITEM, counted, item_text
+from wakeq.dashboard.text import LONGEST_ITEM, item_text
 
 _LONGEST_FORM = 16 * LONGEST_ITEM  # Indents and percent signs make an item longer.
 _QUICK = 0.5

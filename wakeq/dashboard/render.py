@@ -11,6 +11,7 @@ from markupsafe import Markup, escape
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
+from triggers._runtime.text import counted
 from wakeq.dashboard import text
 from wakeq.dashboard.letters import letter_key
 
@@ -31,7 +32,7 @@ _templates = jinja2.Environment(
     auto_reload=False,
 )
 _templates.filters.update(
-    counted=text.counted,
+    counted=counted,
     relative=text.relative,
     preview=text.preview,
     item_text=text.item_text,

@@ -9,7 +9,7 @@ from pydantic_core import from_json
 
 from pubsub import Queue
 from pubsub.codec import CODEC_TAG
-from triggers._runtime.text import printable
+from triggers._runtime.text import counted, printable
 from triggers.errors import WakeqError
 
 LONGEST_ITEM = 256 * 1024
@@ -27,10 +27,6 @@ def without_keys(text: str) -> str:
 def visible(text: str) -> str:
     """Hide keys, and spell out controls, which could reorder or hide what is around them."""
     return re.sub(r"[^\n\t]+", lambda line: printable(line[0]), without_keys(text))
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def relative(moment: datetime) -> str:
