@@ -39,7 +39,7 @@ class Connection:
         self._senders: dict[tuple[object, ...], Sender] = {}
         self._subscribers: dict[str, Subscribers] = {}
         self._max_senders = 64
-        self._pacers: defaultdict[str, Pacer] = defaultdict(Pacer)
+        self._pacers: defaultdict[tuple[str, int], Pacer] = defaultdict(Pacer)
 
     def open_early(self) -> None:
         """Start to open the bus link, so that the first trigger does not wait for it."""
@@ -52,8 +52,7 @@ class Connection:
         refuse_topic(queue, "be listened to, looked into or managed")
         missing: OnMissing = "create" if self.settings.create else "raise"
         missing = "empty" if only_existing else missing
-        pacer = self._pacers[queue.name]
-        return QueueClient(queue, self.store, self.blobs, missing, self.requests, pacer)
+        return QueueClient(queue, self.store, self.blobs, missing, self.requests, self._pacers)
 
     def require_records(self, feature: str) -> RecordClient:
         """`feature` starts the error's sentence, as in "Pausing a queue"."""

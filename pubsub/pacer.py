@@ -1,4 +1,4 @@
-"""Slows one queue's requests to the rate that storage accepts, while storage is throttling them.
+"""Slows one shard's requests to the rate that storage accepts, while storage is throttling them.
 
 1. The pacer is off, and requests do not touch it, until storage refuses one as too many.
 2. Requests then wait for turns, which come at a steady rate. Those that keep a lease go first.

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal, TypeVar
 
@@ -40,13 +40,14 @@ class QueueClient:
         blobs: BlobStore,
         missing: OnMissing,
         requests: Counter[str],
-        pacer: Pacer,
+        pacers: defaultdict[tuple[str, int], Pacer],
     ) -> None:
         self.queue, self.blobs = queue, blobs
         self._store, self._missing = store, missing
         self._creating = asyncio.Lock()
         self._creations = 0
-        self._retrier = Retrier(queue.name, requests, pacer)
+        self._requests, self._pacers = requests, pacers
+        self._retriers: dict[int, Retrier] = {}
 
     def name(self, shard: int) -> str:
         return self.queue.poison_name if shard == POISON else self.queue.shard_name(shard)
@@ -63,12 +64,16 @@ class QueueClient:
         `on_unconfirmed` is called after each try that got no answer, and so may yet take effect.
         """
         name, text = self.name(shard), await self.text_of(encoded)
-        return await self._retry(lambda: self._store.put(name, text, delay), shard, on_unconfirmed)
+        return await self._retry(
+            lambda: self._store.put(name, text, delay), shard, on_unconfirmed, required=True
+        )
 
     async def put_leased(self, shard: int, text: str, seconds: int) -> Message:
         """Store a message that the caller holds for `seconds`, as if it had leased it."""
         name = self.name(shard)
-        return await self._retry(lambda: self._store.put_leased(name, text, seconds), shard)
+        return await self._retry(
+            lambda: self._store.put_leased(name, text, seconds), shard, required=True
+        )
 
     async def put_pack(self, shard: int, pack: Pack, delay: int = 0) -> None:
         for encoded in fit(pack):
@@ -77,7 +82,7 @@ class QueueClient:
     async def lease(
         self, shard: int, limit: int, seconds: int, timeout: float = 0
     ) -> list[Message]:
-        name, self._retrier.pacer.lease = self.name(shard), seconds
+        name, self._retrier(shard).pacer.lease = self.name(shard), seconds
         return await self._read(lambda: self._store.lease(name, limit, seconds), shard, [], timeout)
 
     async def peek(self, shard: int, limit: int) -> list[Message]:
@@ -98,7 +103,7 @@ class QueueClient:
         with contextlib.suppress(ConfigurationError):
             for shard in range(first, MAX_SHARDS):
                 request = functools.partial(self._store.count, self.name(shard))
-                counts.append(await self._retry(request, None))
+                counts.append(await self._retry(request, shard))
         return counts
 
     async def update(
@@ -106,7 +111,9 @@ class QueueClient:
     ) -> str:
         name = self.name(shard)
         return await self._request_on_lease(
-            lambda: self._store.update(name, message_id, receipt, seconds, text), Priority.UPDATE
+            lambda: self._store.update(name, message_id, receipt, seconds, text),
+            shard,
+            Priority.UPDATE,
         )
 
     async def delete(
@@ -118,7 +125,10 @@ class QueueClient:
     ) -> None:
         name = self.name(shard)
         await self._request_on_lease(
-            lambda: self._store.delete(name, message_id, receipt), Priority.DELETE, on_unconfirmed
+            lambda: self._store.delete(name, message_id, receipt),
+            shard,
+            Priority.DELETE,
+            on_unconfirmed,
         )
 
     async def clear(
@@ -133,7 +143,7 @@ class QueueClient:
             return False
 
         with contextlib.suppress(QueueNotFound):
-            while not await self._retry(clear_some, None):
+            while not await self._retry(clear_some, shard):
                 if on_still_clearing:
                     await on_still_clearing()
 
@@ -141,33 +151,34 @@ class QueueClient:
         """Create a shard and those before it, or the dead letters."""
         for earlier in [POISON] if shard == POISON else range(shard + 1):
             request = functools.partial(self._store.create, self.name(earlier))
-            await self._retry(request, None, timeout=_NAME_REUSE_TIMEOUT)
+            await self._retry(request, earlier, timeout=_NAME_REUSE_TIMEOUT)
 
     async def text_of(self, encoded: EncodedPack) -> str:
         """The text of a pack's message. An item that is too large for one first moves to a blob."""
         if encoded.text is not None:
             return encoded.text
         pack, name = encoded.pack, f"{self.queue.name}/{os.urandom(16).hex()}"
-        await self._retry(lambda: self.blobs.put(name, pack.bodies[0]), None, priority=None)
+        await self._retry(lambda: self.blobs.put(name, pack.bodies[0]), 0, priority=None)
         pack.blob, pack.blob_bytes = name, len(pack.bodies[0])
         text = wire.encode(pack)
         assert text is not None
         return text
 
     async def get_blob(self, name: str) -> bytes:
-        return await self._retry(lambda: self.blobs.get(name), None, priority=None)
+        return await self._retry(lambda: self.blobs.get(name), 0, priority=None)
 
     async def delete_blob(self, name: str) -> None:
-        await self._retry(lambda: self.blobs.delete(name), None, priority=None)
+        await self._retry(lambda: self.blobs.delete(name), 0, priority=None)
 
     async def _request_on_lease(
         self,
         request: Callable[[], Awaitable[R]],
+        shard: int,
         priority: Priority,
         on_unconfirmed: Callable[[], None] | None = None,
     ) -> R:
         try:
-            return await self._retry(request, None, on_unconfirmed, priority=priority)
+            return await self._retry(request, shard, on_unconfirmed, priority=priority)
         except QueueNotFound:
             raise LeaseLost(f"Queue {self.queue.name!r} has been deleted") from None
 
@@ -176,7 +187,7 @@ class QueueClient:
     ) -> R:
         required = 0 <= shard < self.queue.shards and self._missing != "empty"
         try:
-            return await self._retry(request, shard if required else None, timeout=timeout)
+            return await self._retry(request, shard, timeout=timeout, required=required)
         except QueueNotFound:
             if required:
                 raise
@@ -185,19 +196,29 @@ class QueueClient:
     async def _retry(
         self,
         request: Callable[[], Awaitable[R]],
-        shard_to_create: int | None,
+        shard: int,
         on_unconfirmed: Callable[[], None] | None = None,
         timeout: float = TIMEOUT,
         priority: Priority | None = Priority.OTHER,
+        *,
+        required: bool = False,
     ) -> R:
+        """With `required`, a missing shard is created if that is allowed."""
         while True:
             creations = self._creations
             try:
-                return await self._retrier.run(request, on_unconfirmed, timeout, priority)
+                return await self._retrier(shard).run(request, on_unconfirmed, timeout, priority)
             except QueueNotFound:
-                if shard_to_create is None:
+                if not required:
                     raise
-                await self._create_missing(shard_to_create, creations)
+                await self._create_missing(shard, creations)
+
+    def _retrier(self, shard: int) -> Retrier:
+        # Azure throttles each shard by itself, so each has a pacer of its own.
+        if not (retrier := self._retriers.get(shard)):
+            pacer = self._pacers[self.queue.name, shard]
+            retrier = self._retriers[shard] = Retrier(self.queue.name, self._requests, pacer)
+        return retrier
 
     async def _create_missing(self, shard: int, creations_seen: int) -> None:
         if self._missing != "create":

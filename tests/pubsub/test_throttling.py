@@ -144,3 +144,42 @@ async def test_other_queues_keep_full_speed_and_the_throttled_one_returns_to_it(
 async def test_a_stray_refusal_costs_next_to_nothing(world):
     counts = throttle(world, lambda: counts["all"] % 100)
     assert await seconds_to_publish(world, numbers) < 1
+
+
+def fifty_messages_a_second_on_each_shard(world):
+    """As on Azure, a lease counts once for each message that it gets."""
+    paid_until = {}
+
+    async def tap(operation, args, call):
+        await asyncio.sleep(LATENCY)
+        if operation not in ("put", "lease", "update", "delete"):
+            return await call()
+        if paid_until.get(args[0], -1) + 1 / 50 > now():
+            raise Throttled("busy")
+        result = await call()
+        messages = len(result) if operation == "lease" else 1
+        paid_until[args[0]] = max(paid_until.get(args[0], -1), now() - 1) + messages / 50
+        return result
+
+    world.tap = tap
+
+
+async def seconds_to_drain(world, shards):
+    queue, app, runs = Queue(f"in-{shards}", int, shards=shards), world.listener(), []
+    world.tap = None
+    await world.publisher.publish_many(queue, range(200 * shards), pack=False)
+
+    @app.on(queue)
+    async def handle(n):
+        runs.append(n)
+
+    fifty_messages_a_second_on_each_shard(world)
+    began = now()
+    world.serve(app)
+    await until(lambda: len(runs) == 200 * shards and not app.queues[0].query_state().held, 600)
+    return now() - began
+
+
+@virtual
+async def test_throttled_shards_do_not_slow_each_other(world):
+    assert await seconds_to_drain(world, 4) < 1.1 * await seconds_to_drain(world, 1)
