@@ -166,7 +166,7 @@ def fifty_messages_a_second_on_each_shard(world):
 
 async def seconds_to_drain(world, shards):
     queue, app, runs = Queue(f"in-{shards}", int, shards=shards), world.listener(), []
-    world.tap = None
+    throttle(world, lambda: True)
     await world.publisher.publish_many(queue, range(200 * shards), pack=False)
 
     @app.on(queue)
