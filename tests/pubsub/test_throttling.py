@@ -146,40 +146,25 @@ async def test_a_stray_refusal_costs_next_to_nothing(world):
     assert await seconds_to_publish(world, numbers) < 1
 
 
-def fifty_messages_a_second_on_each_shard(world):
-    """As on Azure, a lease counts once for each message that it gets."""
-    paid_until = {}
-
-    async def tap(operation, args, call):
-        await asyncio.sleep(LATENCY)
-        if operation not in ("put", "lease", "update", "delete"):
-            return await call()
-        if paid_until.get(args[0], -1) + 1 / 50 > now():
-            raise Throttled("busy")
-        result = await call()
-        messages = len(result) if operation == "lease" else 1
-        paid_until[args[0]] = max(paid_until.get(args[0], -1), now() - 1) + messages / 50
-        return result
-
-    world.tap = tap
-
-
-async def seconds_to_drain(world, shards):
-    queue, app, runs = Queue(f"in-{shards}", int, shards=shards), world.listener(), []
-    throttle(world, lambda: True)
-    await world.publisher.publish_many(queue, range(200 * shards), pack=False)
+@virtual
+async def test_a_throttled_shard_does_not_slow_the_others(world):
+    queue, app = Queue("sharded", int, shards=2), world.listener()
+    await world.publisher.publish_many(queue, range(2000), pack=False)
 
     @app.on(queue)
     async def handle(n):
-        runs.append(n)
+        pass
 
-    fifty_messages_a_second_on_each_shard(world)
-    began = now()
+    async def tap(operation, args, call):
+        await asyncio.sleep(LATENCY)
+        if args[0] == queue.shard_name(1) and operation == "delete" and now() < 15:
+            raise Throttled("busy")
+        return await call()
+
+    world.tap = tap
     world.serve(app)
-    await until(lambda: len(runs) == 200 * shards and not app.queues[0].query_state().held, 600)
-    return now() - began
-
-
-@virtual
-async def test_throttled_shards_do_not_slow_each_other(world):
-    assert await seconds_to_drain(world, 4) < 1.1 * await seconds_to_drain(world, 1)
+    await asyncio.sleep(5)
+    began = now()
+    first_shard = Queue("sharded", int)
+    assert await app.async_publisher.publish_many(first_shard, range(200), pack=False) == 200
+    assert now() - began < 1
