@@ -24,6 +24,7 @@ from pubsub.errors import (
 from pubsub.jobs import AsyncJob, Job
 from pubsub.jobs_publisher import AsyncPublisher, Publisher
 from pubsub.jobs_state import JobStatus
+from pubsub.keys import KeyState
 from pubsub.limits import Limit
 from pubsub.queue import Queue
 from pubsub.stores.embedded import MemoryStorage
@@ -43,6 +44,7 @@ __all__ = [
     "JobFailed",
     "JobNotFound",
     "JobStatus",
+    "KeyState",
     "Limit",
     "MemoryStorage",
     "NoSubscribers",

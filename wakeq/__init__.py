@@ -32,6 +32,7 @@ if TYPE_CHECKING:
         JobFailed,
         JobNotFound,
         JobStatus,
+        KeyState,
         Limit,
         NoSubscribers,
         NotAnnounced,
@@ -43,7 +44,6 @@ if TYPE_CHECKING:
         SubscribersFailed,
         Topic,
     )
-    from pubsub.keys import KeyState
     from triggers import AsyncEventBus, ConfigurationError, EventBus, WakeqError
 
 __all__ = [
