@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from pubsub import Publisher
+from pubsub import Publisher, Queue
 from tests.end_to_end.conftest import FULL_SIZE
 from tests.support.waiting import wait_until
 from triggers.settings import choose_bus
@@ -88,6 +88,8 @@ def test_with_create_false_an_identity_that_may_not_manage_sends_and_receives(
 ):
     asyncio.run(choose_bus(None, subscription="mine").provision(None))
     publish_unheard(queue, {"n": 0})  # Creates the queue.
+    with Publisher(bus="none") as publisher:
+        publisher.publish(Queue(f"{queue.name}-later"), 0, delay=3600)  # Creates the table.
     own_standin.deny_management()
     before = own_standin.stats().management_calls, proxy.counts()["create"]
     listener = listen(app={"create": False, "subscription": "mine"}).wait_asleep()
