@@ -1,7 +1,6 @@
 """Installs and runs a real Kubernetes API server on loopback. As a script, only installs."""
 
 import contextlib
-import fcntl
 import json
 import secrets
 import shutil
@@ -15,6 +14,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from tests.support import conda
 from tests.support.waiting import wait_until
 
 VERSION = "1.34"
@@ -25,27 +25,13 @@ _PROGRAMS = ("etcd", "kube-apiserver")
 
 
 def can_install():
-    return _is_installed() or bool(shutil.which("micromamba"))
-
-
-def _is_installed():
-    return (_HOME / "installed").exists()
+    return conda.is_installed(_HOME) or bool(shutil.which("micromamba"))
 
 
 def install():
     """Give the folder of etcd and kube-apiserver, installing them on first need."""
-    _HOME.parent.mkdir(exist_ok=True)
-    with open(_HOME.with_name("kubernetes.lock"), "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not _is_installed():
-            if not shutil.which("micromamba"):
-                raise RuntimeError("The Kubernetes tests need micromamba on the PATH")
-            shutil.rmtree(_HOME, ignore_errors=True)
-            command = ["micromamba", "create", "--quiet", "--yes", "--prefix", _HOME]
-            command += ["--override-channels", "--channel", "conda-forge"]
-            subprocess.run([*command, f"kubernetes-server={VERSION}", "etcd"], check=True)
-            (_HOME / "installed").touch()
-    return _HOME / "bin"
+    needs = "The Kubernetes tests need micromamba on the PATH"
+    return conda.install(_HOME, [f"kubernetes-server={VERSION}", "etcd"], needs)
 
 
 def _free_ports(count):

@@ -1,7 +1,6 @@
 """Installs and runs a real PostgreSQL on loopback. As a script, only installs."""
 
 import contextlib
-import fcntl
 import os
 import secrets
 import shutil
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import psycopg
 
+from tests.support import conda
 from tests.support.waiting import wait_until
 
 HOST = "127.0.0.1"
@@ -29,27 +29,15 @@ def can_install():
 
 def _installed():
     """The folder of our own programs, or else of Debian's."""
-    if (_HOME / "installed").exists():
+    if conda.is_installed(_HOME):
         return _HOME / "bin"
     return max((p.parent for p in Path("/usr/lib/postgresql").glob("*/bin/initdb")), default=None)
 
 
 def install():
     """Give the folder of initdb and postgres, installing them on first need."""
-    if programs := _installed():
-        return programs
-    _HOME.parent.mkdir(exist_ok=True)
-    with open(_HOME.with_name("postgresql.lock"), "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not _installed():
-            if not shutil.which("micromamba"):
-                raise RuntimeError("The outbox's tests need PostgreSQL, or micromamba on the PATH")
-            shutil.rmtree(_HOME, ignore_errors=True)
-            command = ["micromamba", "create", "--quiet", "--yes", "--prefix", _HOME]
-            command += ["--override-channels", "--channel", "conda-forge"]
-            subprocess.run([*command, "postgresql"], check=True)
-            (_HOME / "installed").touch()
-    return _installed()
+    needs = "The outbox's tests need PostgreSQL, or micromamba on the PATH"
+    return _installed() or conda.install(_HOME, ["postgresql"], needs)
 
 
 class Postgres:
