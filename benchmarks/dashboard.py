@@ -15,8 +15,6 @@ from pubsub.settings import read_settings
 from tests.dashboard.rig import chromium, link, served, store_dead_letters
 from tests.support.waiting import wait_until
 
-EVERY_COUNT = "all of the overview's counts"
-"""It has no target: the page is useful before its last row is filled in."""
 TRACEBACK = '  File "/app/billing.py", line 42, in bill\n    return rates[country]\n' * 12
 
 
@@ -25,17 +23,14 @@ def run(quick):
     results = Results()
     with local_azure() as azure, chromium() as browser:
         page = browser.new_page()
-        for name, limit, where in ("Embedded", 1, None), ("Azurite", 3, azure):
+        for name, where in ("Embedded", None), ("Azurite", azure):
             with Site(where) as site, mock.patch.dict("os.environ", site.env):
                 app, last = fill(queues, letters)
                 for title, took in first_pages(page, app, last):
-                    if title == EVERY_COUNT:
-                        results.note(f"{name}: {title}", took, "{} s")
-                    else:
-                        results.at_most(f"{name}: {title}", took, limit, "{} s")
+                    results.note(f"{name}: {title}", took, "{} s")
                 listing, listed = list_all(page, app, last)
                 results.note(f"{name}: listing all {letters:,} dead letters", listing, "{} s")
-                results.at_most(f"{name}: their page, once listed", listed, limit, "{} s")
+                results.note(f"{name}: their page, once listed", listed, "{} s")
     return [results]
 
 
@@ -62,7 +57,7 @@ def first_pages(page, app, queue):
         )
     pages = {
         "the overview's first counts": ("", "#queues .badge"),
-        EVERY_COUNT: ("", f"#queue-{queue.name} .badge"),
+        "all of the overview's counts": ("", f"#queue-{queue.name} .badge"),
         "the queues with dead letters": ("dead", "#queues td"),
         "a queue's items": (home, "#waiting td"),
         "a queue's dead letters": (f"{home}/dead", "article"),

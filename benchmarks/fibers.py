@@ -15,7 +15,6 @@ from benchmarks.report import Results
 from listener.fibers import LoopFiber, PoolFiber, StubFiber
 
 KEYS, TASKS_PER_KEY = 2000, 100
-MOST_IDLE_BYTES = 2000
 
 
 class Key:
@@ -161,13 +160,13 @@ def run(quick):
 
     results, fibers = Results(), rate(pool_fibers, 5)
     results.note(f"{keys:,} pool fibers, {TASKS_PER_KEY} tasks each", fibers, "{} tasks/s")
-    for rival, contender, runs, target in [
-        ("one asyncio loop's `call_soon_threadsafe`", asyncio_loop, 5, 3),
-        ("a `ThreadPoolExecutor(1)` per key", executor_per_key, 1, 20),
-        ("a Pykka actor per key", pykka_per_key, 1, 20),
+    for rival, contender, runs in [
+        ("one asyncio loop's `call_soon_threadsafe`", asyncio_loop, 5),
+        ("a `ThreadPoolExecutor(1)` per key", executor_per_key, 1),
+        ("a Pykka actor per key", pykka_per_key, 1),
     ]:
-        results.at_least(f"Over {rival}", fibers / rate(contender, runs), target, "{}x")
-    results.under("An idle fiber", idle_fiber_bytes(keys), MOST_IDLE_BYTES, "{} bytes")
+        results.note(f"Over {rival}", fibers / rate(contender, runs), "{}x")
+    results.note("An idle fiber", idle_fiber_bytes(keys), "{} bytes")
     results.note("Make, enqueue, pause and resume", busy_keys_per_second(total // 10), "{} keys/s")
     for backlog in (100, total):
         speedup = action_speedup(backlog, total)

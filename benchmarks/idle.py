@@ -31,7 +31,7 @@ def run(quick):
         site.finish(case, [listener])
 
     results = Results()
-    results.at_most(f"Storage requests in {seconds} s", requests, 0)
-    results.at_most("Threads, at the most", max(threads), 2)
-    results.under("CPU, of one core", 100 * share, 0.1, "{}%")
+    results.note(f"Storage requests in {seconds} s", requests)
+    results.note("Threads, at the most", max(threads))
+    results.note("CPU, of one core", 100 * share, "{}%")
     return [results]

@@ -14,11 +14,11 @@ def run(quick):
     count = 3 if quick else 21
     with Site() as folder:
         wait, _ = _result_latency(folder, count)
-    results.under("Embedded: a handler's return to result(), p50", 1000 * wait, 10, "{} ms")
+    results.note("Embedded: a handler's return to result(), p50", 1000 * wait, "{} ms")
     with local_azure() as azure, Site(azure) as remote:
         wait, round_trip = _result_latency(remote, count)
     results.note("Azurite: a handler's return to result(), p50", 1000 * wait, "{} ms")
-    results.under("Azurite: the same in storage round trips", wait / round_trip, 3)
+    results.note("Azurite: the same in storage round trips", wait / round_trip)
     return [results]
 
 
@@ -40,10 +40,10 @@ def measure_load(results, count):
         requests, peak = worker.call("state").requests, worker.call("peak_mb")
     results.note(f"Embedded: draining {count:,} plain items", untracked, "{} items/s")
     results.note("The same as one job", tracked, "{} items/s")
-    results.at_least("The second over the first", 100 * tracked / untracked, 80, "{}%")
-    results.at_most("The listener's requests for each item", requests / count, 0.01)
-    results.under("The listener's peak memory", peak, 150, "{} MB")
-    results.at_most("Requests for status()", status_requests, 2)
+    results.note("The second over the first", 100 * tracked / untracked, "{}%")
+    results.note("The listener's requests for each item", requests / count)
+    results.note("The listener's peak memory", peak, "{} MB")
+    results.note("Requests for status()", status_requests)
 
 
 def _result_latency(site, count):

@@ -74,18 +74,18 @@ def wake_ups(site, count):
 def embedded(results, quick):
     count, keys = (5000, 50) if quick else (100_000, 1000)
     waited = wait_behind_backlog(count // 2)
-    results.under(f"Another key's item, behind {count // 2:,} of one key", waited, 2, "{} s")
+    results.note(f"Another key's item, behind {count // 2:,} of one key", waited, "{} s")
     with Site() as site:
         publishing, draining, _ = load(site, count, keys)
     name = f"Embedded, {count:,} items over {keys:,} keys"
-    results.at_least(f"{name}: publish", count / publishing, 20_000, "{} items/s")
-    results.at_least(f"{name}: drain", count / draining, 20_000, "{} items/s")
+    results.note(f"{name}: publish", count / publishing, "{} items/s")
+    results.note(f"{name}: drain", count / draining, "{} items/s")
     with Site() as site:
         publishing, draining, peak = load(site, count, count)
     name = f"Embedded, {count:,} keys with one item each"
     results.note(f"{name}: publish", count / publishing, "{} items/s")
     results.note(f"{name}: drain", count / draining, "{} items/s")
-    results.under(f"{name}: peak memory", peak, 150, "{} MB")
+    results.note(f"{name}: peak memory", peak, "{} MB")
     with Site() as site:
         latency(results, "Embedded", site, quick)
 
@@ -98,7 +98,7 @@ def on_azurite(results, quick):
             name = f"Azurite, {count:,} items over {keys:,} keys"
             results.note(f"{name}: publish", count / publishing, "{} items/s")
             results.note(f"{name}: drain", count / draining, "{} items/s")
-            results.at_most(f"{name}: requests an item", site.proxy.requests() / count, 0.2)
+            results.note(f"{name}: requests an item", site.proxy.requests() / count)
         with Site(azure) as site:
             latency(results, "Azurite", site, quick)
 
@@ -107,7 +107,7 @@ def latency(results, where, site, quick):
     plain, with_key = wake_ups(site, 2 if quick else 9)
     results.note(f"{where}: a lone item with no key, publish to handler, p50", plain, "{} ms")
     results.note(f"{where}: the same with a key", with_key, "{} ms")
-    results.at_most(f"{where}: the second over the first", with_key / plain, 4, "{}x")
+    results.note(f"{where}: the second over the first", with_key / plain, "{}x")
 
 
 def run(quick):

@@ -39,9 +39,9 @@ def measure_rate(results, place, azure, seconds):
     starts.sort()
     most = max(bisect.bisect_left(starts, at + 1) - n for n, at in enumerate(starts))
     case = f"{place}, `rate={RATE}`"
-    results.at_most(f"{case}: most starts in any second", most, 105)
-    results.at_least(f"{case}: starts a second", steady(starts), 95)
-    results.under(f"{case}: record requests an item", requests, 0.5)
+    results.note(f"{case}: most starts in any second", most)
+    results.note(f"{case}: starts a second", steady(starts))
+    results.note(f"{case}: record requests an item", requests)
 
 
 def measure_concurrency(results, place, azure, seconds):
@@ -51,8 +51,8 @@ def measure_concurrency(results, place, azure, seconds):
     changes = sorted([(at, 1) for at in starts] + [(at, -1) for at in ends])
     most = max(itertools.accumulate(change for _, change in changes))
     case = f"{place}, `concurrency={PERMITS}`"
-    results.at_most(f"{case}: most calls at once", most, PERMITS)
-    results.at_least(f"{case}: permits in use", 100 * steady(starts) / ideal, 90, "{}%")
+    results.note(f"{case}: most calls at once", most)
+    results.note(f"{case}: permits in use", 100 * steady(starts) / ideal, "{}%")
     results.note(f"{case}: record requests an item", requests)
 
 

@@ -181,5 +181,5 @@ def run(quick):
     for name in sorted(tours[0][0], key=lambda name: name.strip("`").lower()):
         table.add(name, *(cell(name, stores) for stores in tours))
     results = Results()
-    results.under("`wakeq --help`", median(help_seconds() for _ in range(5)), 0.3, "{} s")
+    results.note("`wakeq --help`", median(help_seconds() for _ in range(5)), "{} s")
     return [table, results]

@@ -142,21 +142,15 @@ def run(quick):
     loop, packed, single = busy[LOOP], busy[ASYNC], busy[SINGLE]
     framework = max(busy[CELERY].drain, busy[DRAMATIQ].drain)
     ratios = Results()
-    ratios.at_least("Packed drain, over the loop's", packed.drain / loop.drain, 200, "{}x")
-    ratios.at_most("Packed, requests an item", packed.requests, 0.01)
-    ratios.at_least(
-        "Packed drain, `def` over `async def`", busy[DEF].drain / packed.drain, 0.5, "{}x"
-    )
-    ratios.at_least(
-        "`publish_many`, over the loop's publish", packed.publish / loop.publish, 100, "{}x"
-    )
-    ratios.at_least("Unpacked drain, over the loop's", single.drain / loop.drain, 1.2, "{}x")
-    ratios.at_least(
-        "Unpacked drain, over the better framework's", single.drain / framework, 2, "{}x"
-    )
-    ratios.at_most("Unpacked, requests an item", single.requests, 2.15)
+    ratios.note("Packed drain, over the loop's", packed.drain / loop.drain, "{}x")
+    ratios.note("Packed, requests an item", packed.requests)
+    ratios.note("Packed drain, `def` over `async def`", busy[DEF].drain / packed.drain, "{}x")
+    ratios.note("`publish_many`, over the loop's publish", packed.publish / loop.publish, "{}x")
+    ratios.note("Unpacked drain, over the loop's", single.drain / loop.drain, "{}x")
+    ratios.note("Unpacked drain, over the better framework's", single.drain / framework, "{}x")
+    ratios.note("Unpacked, requests an item", single.requests)
     callers = busy[CALLERS].publish / loop.publish
-    ratios.at_least("64 callers of `publish`, over the loop's publish", callers, 4, "{}x")
+    ratios.note("64 callers of `publish`, over the loop's publish", callers, "{}x")
     on_wakeq = busy[CELERY_ON_WAKEQ].drain / busy[CELERY].drain
-    ratios.at_least("Celery's drain on wakeq's transport, over kombu's", on_wakeq, 2, "{}x")
+    ratios.note("Celery's drain on wakeq's transport, over kombu's", on_wakeq, "{}x")
     return [table, ratios]

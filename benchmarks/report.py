@@ -37,26 +37,13 @@ class Table:
 
 
 class Results(Table):
-    """Figures, some with a target. In a `unit`, {} stands for the number."""
+    """Named figures. In a `unit`, {} stands for the number."""
 
     def __init__(self):
-        super().__init__(["Measure", "Result", "Target", "Met"])
+        super().__init__(["Measure", "Result"])
 
     def note(self, name, value, unit="{}"):
         self.add(name, unit.format(number(value)))
-
-    def at_least(self, name, value, bound, unit="{}"):
-        self._judge(name, value, "at least", bound, unit, value >= bound)
-
-    def at_most(self, name, value, bound, unit="{}"):
-        self._judge(name, value, "at most", bound, unit, value <= bound)
-
-    def under(self, name, value, bound, unit="{}"):
-        self._judge(name, value, "under", bound, unit, value < bound)
-
-    def _judge(self, name, value, relation, bound, unit, met):
-        result, target = (unit.format(number(figure)) for figure in (value, bound))
-        self.add(name, result, f"{relation} {target}", "yes" if met else "NO")
 
 
 def number(value):

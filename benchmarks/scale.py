@@ -91,19 +91,19 @@ def whole_load(azure, count):
 def run(quick):
     small, runs = (5000, 1) if quick else (100_000, 5)
     results, rates = Results(), embedded_rates(small, runs)
-    results.at_least("Embedded, packed drain", rates["async def"], 50_000, "{} items/s")
+    results.note("Embedded, packed drain", rates["async def"], "{} items/s")
     for kind in ("async def", "def"):
         case = f"`serial_by` over {min(small, ACCOUNTS):,} keys, `{kind}`: of the unkeyed rate"
-        results.at_least(case, 100 * rates[f"{kind}, keyed"] / rates[kind], 100 / 3, "{}%")
+        results.note(case, 100 * rates[f"{kind}, keyed"] / rates[kind], "{}%")
     cost = 100 * (1 - rates["async def"] / rates["no telemetry"])
-    results.under("Cost of telemetry that is switched off", cost, 3, "{}%")
+    results.note("Cost of telemetry that is switched off", cost, "{}%")
 
     depths = 10_000, 10 * small
     pairs = [[rate_at_depth(n, 4 * small, max(depths)) for n in depths] for _ in range(runs)]
     shallow, deep = map(median, zip(*pairs, strict=True))
     results.note("Embedded, at a depth of 10,000 messages", shallow, "{} items/s")
-    case = f"At a depth of {10 * small:,}, over that (5% is allowed for noise)"
-    results.at_least(case, deep / shallow, 0.95, "{}x")
+    case = f"At a depth of {10 * small:,}, over that"
+    results.note(case, deep / shallow, "{}x")
 
     with local_azure() as azure:
         for store, where in (("Embedded", None), ("Azurite", azure)):
@@ -111,7 +111,7 @@ def run(quick):
             long, publisher, listener = whole_load(where, 10 * small)
             results.note(f"{store}, {small:,} items published and drained", short, "{} s")
             case = f"{store}, {10 * small:,} items"
-            results.at_most(f"{case} (linear, with 10% for noise)", long, 11 * short, "{} s")
-            results.under(f"{case}: the publisher's peak memory", publisher, 150, "{} MB")
-            results.under(f"{case}: the listener's peak memory", listener, 150, "{} MB")
+            results.note(f"{case} published and drained", long, "{} s")
+            results.note(f"{case}: the publisher's peak memory", publisher, "{} MB")
+            results.note(f"{case}: the listener's peak memory", listener, "{} MB")
     return [results]

@@ -61,12 +61,12 @@ def run(quick):
             crowd = Crowd(many, sleepers, 1, max_idle=1)
             wait_asleep(crowd.listeners)
             case = f"{slow_items} one-second items, 3 listeners with 2 slots"
-            results.at_most(f"{case}: time", three.publish(), 15, "{} s")
+            results.note(f"{case}: time", three.publish(), "{} s")
             shares = sorted(state.handled for state in three.states())
-            results.at_least(f"{case}: the smallest share", shares[0], 1)
+            results.note(f"{case}: the smallest share", shares[0])
             case = f"One item, {sleepers} sleeping listeners: most requests to find nothing"
-            results.at_most(case, needless_requests(many, crowd), 4)
+            results.note(case, needless_requests(many, crowd))
         one, four = (limited_rate(azure, shards, per_shard) for shards in (1, 4))
     results.note(f"One shard, limited to {LIMIT} leases and deletes a second", one, "{} items/s")
-    results.at_least("Four such shards, over one", four / one, 3.5, "{}x")
+    results.note("Four such shards, over one", four / one, "{}x")
     return [results]

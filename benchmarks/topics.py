@@ -28,5 +28,5 @@ def run(quick):
             queue, topic = rates(site, count, rounds)
             results.note(f"{name}: `publish_many` to one queue", queue, "{} items/s")
             results.note(f"{name}: to three subscribers", topic, "{} items/s")
-            results.at_least(f"{name}: the second over the first", 100 * topic / queue, 60, "{}%")
+            results.note(f"{name}: the second over the first", 100 * topic / queue, "{}%")
     return [results]

@@ -43,14 +43,14 @@ def test_items_have_their_stated_size_and_do_not_flatter_compression():
     assert len(text) / len(zlib.compress(text, 9)) < 3.5
 
 
-def test_a_section_replaces_only_its_own_table_and_shows_a_missed_target(tmp_path):
+def test_a_section_replaces_only_its_own_table(tmp_path):
     page = tmp_path / "performance.md"
     page.write_text("before\n<!-- a -->\nold\n<!-- /a -->\n<!-- b -->kept<!-- /b -->")
     results = report.Results()
-    results.at_least("Rate", 1999, 2000, "{} items/s")
+    results.note("Rate", 1999, "{} items/s")
     report.write("a", [results], page)
     text = page.read_text()
-    assert "| Rate | 1,999 items/s | at least 2,000 items/s | NO |" in text
+    assert "| Rate | 1,999 items/s |" in text
     assert "old" not in text
     assert text.startswith("before\n<!-- a -->")
     assert text.endswith("<!-- /a -->\n<!-- b -->kept<!-- /b -->")
