@@ -1,11 +1,14 @@
 """Headers: small text values that travel with an item, such as a request id or a trace context."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from pubsub.errors import InvalidItem
+from pubsub.queue import Queue, require_queue
+from triggers._runtime.user_code import is_async
 
 Headers = Mapping[str, str]
+HeadersFunction = Callable[[], Headers | None]
 
 MAX_HEADER_BYTES = 2048
 """The limit on one item's names and values together, as UTF-8, apart from its trace context."""
@@ -74,6 +77,36 @@ def check_headers(headers: object) -> Headers:
             )
         checked[raw_name.decode()] = raw_value.decode()
     return ReadOnlyHeaders(checked) if checked else NO_HEADERS
+
+
+def check_headers_function(function: HeadersFunction | None) -> None:
+    if function is not None and (not callable(function) or is_async(function)):
+        raise TypeError(
+            "headers must be a plain function that returns them, "
+            'such as lambda: {"service": "shop"}'
+        )
+
+
+def gather_headers(
+    queue: Queue[Any], function: HeadersFunction | None, given: Headers | None
+) -> Headers:
+    """The headers of one publish: the function's, overridden by those that the call gives."""
+    require_queue(queue)
+    own = function() if function else None
+    if own is None and given is None:
+        return NO_HEADERS
+    try:
+        parts = [check_headers(part) for part in (own, given) if part is not None]
+        headers = parts[0] if len(parts) == 1 else check_headers({**parts[0], **parts[1]})
+    except InvalidItem as error:
+        raise InvalidItem(f"Queue {queue.name!r} refused the headers: {error}") from None
+    if queue.format != "wakeq" and (names := headers.keys() - TRACE_HEADERS):
+        raise InvalidItem(
+            f"Queue {queue.name!r} has format={queue.format!r}, which cannot carry headers "
+            f"such as {min(names)[:50]!r}. Put the value in the item, and pass no headers= "
+            "to this call or to its publisher"
+        )
+    return headers
 
 
 def with_trace(headers: Headers, trace: Headers) -> Headers:

@@ -118,7 +118,7 @@ class Queue(Generic[T, R]):
         if format not in get_args(Format):
             raise ValueError(f"format must be one of {get_args(Format)}, not {format!r}")
         if id is not None and not callable(id):
-            raise TypeError(f"id must be a function from an item to its key, not {id!r}")
+            raise TypeError(f"id must be a function from an item to its id, not {id!r}")
         if key is not None and not callable(key):
             raise TypeError(f"key must be a function from an item to a string, not {key!r}")
         if key is not None and format != "wakeq":
@@ -148,7 +148,7 @@ class Queue(Generic[T, R]):
         self.format = format
         self.is_typed = codec is not None or item_type not in (Any, object, RawJson)
         """Whether publishing checks an item against a real item type."""
-        self._own_codec = codec
+        self.own_codec = self._own_codec = codec
 
     def __repr__(self) -> str:
         return f"Queue({self.name!r})"
@@ -156,7 +156,7 @@ class Queue(Generic[T, R]):
     @cached_property
     def codec(self) -> Codec[T]:
         """Turns an item into the body that is stored, and back."""
-        codec = codec_for(self.item_type, self.format, self._own_codec)
+        codec = codec_for(self.item_type, self.format, self.own_codec)
 
         def encode_if_it_has_a_key(item: T) -> bytes:
             body = codec.encode(item)
