@@ -6,6 +6,7 @@ import threading
 import traceback
 from collections import Counter
 
+from listener.delivery import Reject, Retry
 from pubsub.dead_letters import DeadLetter
 from triggers._runtime.log import get_logger
 from triggers._runtime.text import describe
@@ -49,6 +50,8 @@ class FailureLog:
 
     def keep_for_dead_letter(self, item_id: str, error: BaseException) -> None:
         """An exception holds its frames' variables, so only those that will be logged are kept."""
+        if isinstance(error, Reject | Retry) and not error.__cause__:
+            return  # The handler chose this outcome, and the line gives its reason.
         if self._dead_letters + len(self._fatal_errors) < _DEAD_LETTER_LINES:
             self._fatal_errors[item_id] = error
 
@@ -78,14 +81,13 @@ class FailureLog:
             self._latest = {k: v for k, v in self._latest.items() if now - v[0] < _FORGET_AFTER}
         for count, text in repeats:
             log.warning(
-                "%d more attempts in queue %r failed in the same way, the latest with %s",
-                *(count, self._queue, text),
+                "%d more %s in queue %r failed in the same way, the latest with %s",
+                *(count, "attempt" if count == 1 else "attempts", self._queue, text),
             )
         if (unlisted := self._dead_letters - _DEAD_LETTER_LINES) > 0:
             log.error(
-                "%d more items of queue %r are dead, the latest with %s; "
-                "`wakeq dead list` shows them all",
-                *(unlisted, self._queue, self._latest_reason),
+                "%d more %s of queue %r died, the latest with %s; `wakeq dead list` shows them all",
+                *(unlisted, "item" if unlisted == 1 else "items", self._queue, self._latest_reason),
             )
         self._dead_letters = 0
         self._fatal_errors.clear()
