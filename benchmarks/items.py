@@ -89,5 +89,5 @@ class Ledger:
                 while not times[n]:
                     if time.monotonic() > deadline:
                         raise RuntimeError(f"item {n} was never handled")
-                    time.sleep(0.02)
+                    time.sleep(0.005)
         return max(times[numbers.start : numbers.stop])

@@ -17,7 +17,7 @@ from tests.support import azurite
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 
 _PACKAGES = {"azure-servicebus", "azure-storage-queue", "celery", "dramatiq", "dramatiq-azure"}
-_PACKAGES |= {"pydantic", "pykka", "wakeq"}
+_PACKAGES |= {"huey", "pgqueuer", "pydantic", "pykka", "wakeq"}
 _INK, _OURS, _THEIRS = "#7d8590", "#2f81f7", "#8b949e"  # Each shows on white and on black.
 
 

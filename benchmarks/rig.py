@@ -82,9 +82,7 @@ class Child:
 
 def _serve(line, role, case, options):
     async def obey():
-        module, name = role.split(".")
-        enter = getattr(importlib.import_module(f"benchmarks.contenders.{module}"), name)
-        async with enter(case, **options) as participant:
+        async with getattr(module, name)(case, **options) as participant:
             calls = asyncio.Queue()
             asyncio.get_running_loop().add_reader(line, lambda: calls.put_nowait(receive()))
             line.send((None, None))
@@ -103,7 +101,10 @@ def _serve(line, role, case, options):
 
     os.environ.update(case.env)
     try:
-        asyncio.run(obey())
+        contender, name = role.split(".")
+        module = importlib.import_module(f"benchmarks.contenders.{contender}")
+        with asyncio.Runner(loop_factory=getattr(module, "new_event_loop", None)) as runner:
+            runner.run(obey())
     except Exception:
         line.send((traceback.format_exc(), None))
 

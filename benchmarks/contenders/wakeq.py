@@ -8,25 +8,35 @@ import logging
 import time
 from operator import attrgetter
 
-from benchmarks.contenders import Sender, from_tasks
+from benchmarks.contenders import Sender, from_one_thread, from_tasks
 from benchmarks.items import Item
 from listener import Listener, Reject, State, telemetry
 from listener.handler import CallChain
-from pubsub import AsyncPublisher, Queue
+from pubsub import AsyncAdmin, AsyncPublisher, Publisher, Queue
 from pubsub.settings import read_settings
 from pubsub.stores.base import MAX_MESSAGE_BYTES
 from tests.support.waiting import until
 
 
 @contextlib.asynccontextmanager
-async def publisher(case, *, pack=True, callers=None):
-    """Uses `publish_many` or, given `callers`, `publish`."""
+async def publisher(case, *, pack=True, callers=None, blocking=False):
+    """Uses `publish_many` or, given `callers` or `blocking`, `publish`."""
     queue = case.queue
+
+    async def waiting():
+        async with AsyncAdmin(bus="none") as admin:
+            return (await admin.depth(queue)).messages
+
+    if blocking:
+        with Publisher() as client:
+            yield Sender(case, from_one_thread(functools.partial(client.publish, queue)), waiting)
+        return
     async with AsyncPublisher() as client:
         if callers:
-            yield Sender(case, from_tasks(callers, functools.partial(client.publish, queue)))
+            publish_all = from_tasks(callers, functools.partial(client.publish, queue))
         else:
-            yield Sender(case, functools.partial(client.publish_many, queue, pack=pack))
+            publish_all = functools.partial(client.publish_many, queue, pack=pack)
+        yield Sender(case, publish_all, waiting)
 
 
 @contextlib.asynccontextmanager
