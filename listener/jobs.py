@@ -1,7 +1,7 @@
 """Runs the messages that belong to jobs. Other messages never come here.
 
 1. Before a message's items run, their positions are claimed. Repeats are dropped, and so are the
-   items of a cancelled job.
+   items of a cancelled job. In a queue with a key, the rest become dead letters.
 2. While they run, a trigger that says the queue's state has changed makes it look for a cancel.
 3. Once their outputs and dead letters are stored, they are recorded as done or dead. That may end
    the job, which sends its `then` item. Only after that is the message deleted.
@@ -19,10 +19,10 @@ from weakref import WeakKeyDictionary, ref
 from listener.consumer import Consumer
 from listener.features import Leased, MessageFeature, QueueFeature
 from listener.handler import CANCELLED
-from listener.rules.outcome import Drop, Outcome, Piece, Release
+from listener.rules.outcome import Drop, Failure, Outcome, Piece, Release
 from pubsub.errors import InvalidItem, StorageFull
-from pubsub.jobs_state import Head, JobRecord, indexes_in, masks_of
-from pubsub.jobs_store import MAX_RESULT_BYTES_IN_ROW, JobEnded, JobRows, JobStore
+from pubsub.jobs.state import Head, JobRecord, indexes_in, masks_of
+from pubsub.jobs.store import MAX_RESULT_BYTES_IN_ROW, JobEnded, JobRows, JobStore
 from pubsub.timers import LONGEST_WAIT_IN_QUEUE
 from pubsub.wire import JobTag, Pack
 from triggers._runtime.clock import monotonic
@@ -36,6 +36,11 @@ from triggers.router import WakeEvent
 log = get_logger("wakeq.jobs")
 
 _REPEAT, _CHECKED = Drop("a repeat"), Drop("a check")
+_HAS_KEY = Failure(
+    "it was submitted as a job, and its queue has key=, so it takes none. Publish the item instead",
+    final=True,
+    ran=False,
+)
 _MAX_NOTE_LENGTH = 200
 _REPORT_EVERY = 1.0
 _COPY_WAITS = 2
@@ -135,7 +140,7 @@ class Jobs(QueueFeature, MessageFeature):
                 return dict.fromkeys(range(len(pack)), CANCELLED)
             if repeats := indexes_in(record.claim(tag.submission, masks), pack.positions):
                 return dict.fromkeys(repeats, _REPEAT)
-            if head.single:
+            if head.single and not self._queue.key:
                 # This may be the retry that replaces the other message, so it is never dropped.
                 if head.running_in not in (None, message.id) and now < head.running_until:
                     return {0: Release(after=_COPY_WAITS)}
@@ -143,6 +148,8 @@ class Jobs(QueueFeature, MessageFeature):
             return {}
 
         unrun = await rows.change(claim, masks)
+        if self._queue.key:  # Only a publisher that does not declare the key can have sent it.
+            return unrun or dict.fromkeys(range(len(pack)), _HAS_KEY)
         self._chain.may_cancel_items = True
         self._stop_if_cancelled(tag.id)
         if tag.kind == "single" and not unrun:
@@ -168,7 +175,7 @@ class Jobs(QueueFeature, MessageFeature):
         rows, result = self._hold(message), run.result if run and succeeded else None
         in_blob = result is not None and len(result) > MAX_RESULT_BYTES_IN_ROW
         if result and in_blob:
-            await self._store.put_result(tag.id, tag.submission, result)
+            await self._store.put_blob(tag.id, tag.submission, result)
 
         def finish(record: JobRecord, now: float) -> None:
             if not (head := _head_for(tag, record)):

@@ -158,7 +158,9 @@ class Turns(MessageFeature):
         return wanted - unstarted - self.claiming - self._runner.busy_slots
 
     def handles(self, pack: Pack) -> bool:
-        return pack.turns or self.consumer.queue.key is not None
+        queue = self.consumer.queue
+        is_job = pack.job and pack.job.queue == queue.name  # listener/jobs.py refuses it.
+        return pack.turns or (queue.key is not None and not is_job)
 
     async def before_run(self, message: Leased) -> Mapping[int, Outcome] | None:
         leased, pack = self.consumer.leased[message.progress], message.progress.pack

@@ -17,7 +17,6 @@ import asyncio
 import contextlib
 import math
 import re
-from collections import deque
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -25,6 +24,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from pubsub.batching import Batcher
 from pubsub.cover import Stored
 from pubsub.errors import Conflict, NotAnnounced
 from pubsub.packing import EncodedPack, fit, new_id
@@ -44,8 +44,6 @@ LONGEST_WAIT_IN_QUEUE = 60
 
 # These are in the order of their keys. The status scan starts at the flag.
 _MESSAGE, _PAUSED, _SCHEDULE, _TIMER = "message:", "paused", "schedule", "timer:"
-_SCHEDULES = "schedules"
-"""The partition that lists every queue that has a schedule."""
 
 _TIMER_KEY = re.compile(
     r"timer:(?P<due>\d{15}):(?P<id>[\w-]{1,64}):(?P<items>\d{1,4}):(?P<form>short|long)(:\w+)?"
@@ -259,12 +257,12 @@ class Timers:
     # Schedules and pausing. Each change is announced, and raises `NotAnnounced` if it is stored but
     # no trigger got through. The trigger is still tried after that.
 
-    async def set_schedule(self, schedule: Schedule, owner: str = "") -> None:
+    async def set_schedule(self, schedule: Schedule) -> None:
         """Store the schedule, unless it is stored already. A different one is replaced.
 
         Call it at a listener's start, and again whenever the status shows no schedule at all.
         Never call it because the status shows a different one: in a rolling deploy, old and new
-        listeners would take turns to replace it. `owner` names the app, for `list_schedules`.
+        listeners would take turns to replace it.
         """
         while True:
             head = await self._head(0)
@@ -275,18 +273,7 @@ class Timers:
             with contextlib.suppress(Conflict):
                 await self._records.commit(self._partition, [new.write()])
                 break
-        # An earlier caller may have died after it stored the schedule, so these are always done.
-        await self._records.commit(_SCHEDULES, [Write(self._queue.name, owner.encode())])
-        await self._announce()
-
-    async def remove_schedule(self) -> None:
-        """A tick that has been claimed already still runs."""
-        listed = await self._records.get(_SCHEDULES, self._queue.name)
-        await self._records.commit(self._partition, [Write(_SCHEDULE, None)])
-        if listed:
-            with contextlib.suppress(Conflict):  # It has just been set again.
-                await self._records.commit(_SCHEDULES, [Write(listed.key, None, listed.version)])
-        await self._announce()
+        await self._announce()  # Always, since an earlier caller may have died before it did.
 
     async def schedule(self) -> StoredSchedule | None:
         return (await self._head(0)).schedule
@@ -317,6 +304,10 @@ class Timers:
         row = await self._records.get(self._partition, _MESSAGE + timer.id)
         return row.data if row else None
 
+    async def remove(self, due: float, id: str) -> None:
+        """Delete the timer of one small item, unless it has been claimed."""
+        await self._records.commit(self._partition, Timer.new(due, id, 1, b"").deletes())
+
     async def purge(self) -> int:
         """Delete every timer. Returns how many messages they held."""
         messages = 0
@@ -338,22 +329,9 @@ class Timers:
         )
 
 
-async def list_schedules(records: RecordClient) -> dict[str, str]:
-    """The name of every queue in the account that has a schedule, and its owner.
-
-    Only a listener that declares a schedule can fire it, so one that was removed from the code
-    fires nothing. To clear its row, a starting listener calls `remove_schedule` for each queue that
-    has its own owner, that it does not declare, and whose `tick_in` is overdue by more than a
-    lease. One that is not overdue may be a newer or older version's, in a rolling deploy, or
-    another app's. A wrong removal mends itself, since a listener sets a missing schedule again.
-    """
-    return {row.key: row.data.decode() for row in await records.scan(_SCHEDULES)}
-
-
 class _Add(NamedTuple):
     writes: list[Write]
     on_unconfirmed: Callable[[], None]
-    done: asyncio.Future[None]
 
 
 class TimerWriter:
@@ -361,8 +339,7 @@ class TimerWriter:
 
     def __init__(self, records: RecordClient, client: QueueClient) -> None:
         self._records, self._client = records, client
-        self._waiting: deque[_Add] = deque()
-        self._commits = asyncio.Semaphore(4)
+        self._adds = Batcher(self._commit, most=MAX_WRITES_PER_COMMIT, at_once=4)
 
     async def put(
         self, shard: int, encoded: EncodedPack, due: Due, on_unconfirmed: Callable[[], None]
@@ -375,14 +352,9 @@ class TimerWriter:
             writes = [Timer.new(time, id, items, data).write()]
         else:
             writes = [Timer.new(time, id, items, b"", "long").write(), Write(_MESSAGE + id, data)]
-        add = _Add(writes, on_unconfirmed, asyncio.get_running_loop().create_future())
-        self._waiting.append(add)
-        await asyncio.sleep(0)  # Adds that began together then all wait.
-        async with self._commits:
-            # Turns come in order, so this add is the first that waits, unless it has been taken.
-            if self._waiting and self._waiting[0] is add:
-                await self._commit_waiting()
-        await add.done
+        # A commit is limited in its bytes too, so a large row counts as several writes.
+        size = max(len(writes), math.ceil(MAX_WRITES_PER_COMMIT * len(data) / MAX_COMMIT_BYTES))
+        await self._adds.join(_Add(writes, on_unconfirmed), size=size)
         return id, due_at
 
     def trigger_fields(self, work: Unreported, cover: float) -> dict[str, Any]:
@@ -390,22 +362,11 @@ class TimerWriter:
         is_known = not cover and work.first_due < math.inf
         return {"timer_in": max(0, work.first_due - monotonic()) if is_known else 0}
 
-    async def _commit_waiting(self) -> None:
-        adds: list[_Add] = []
-        writes: list[Write] = []
-        while self._waiting and _fits_commit(writes + self._waiting[0].writes):
-            adds.append(self._waiting.popleft())
-            writes += adds[-1].writes
-        try:
-            await self._records.commit(
-                _partition(self._client), writes, on_unconfirmed=adds[0].on_unconfirmed
-            )
-        except Exception as error:
-            for add in adds:
-                add.done.set_exception(error)
-        else:
-            for add in adds:
-                add.done.set_result(None)
+    async def _commit(self, adds: list[_Add]) -> None:
+        writes = [write for add in adds for write in add.writes]
+        await self._records.commit(
+            _partition(self._client), writes, on_unconfirmed=adds[0].on_unconfirmed
+        )
 
 
 class StateChanges(InQueue):
@@ -426,8 +387,3 @@ def _partition(client: QueueClient) -> str:
 def _deletes(timers: list[Timer]) -> list[Write]:
     # Another writer's timers may share an id, and a commit may name a row only once.
     return list(dict.fromkeys(write for timer in timers for write in timer.deletes()))
-
-
-def _fits_commit(writes: list[Write]) -> bool:
-    size = sum(len(write.data or b"") for write in writes)
-    return len(writes) <= MAX_WRITES_PER_COMMIT and size <= MAX_COMMIT_BYTES

@@ -15,10 +15,10 @@ from pydantic import BaseModel
 
 import listener.jobs
 import pubsub.connection
-import pubsub.jobs_publisher
+import pubsub.jobs.publisher
 from listener import Delivery, Listener, Retry
 from pubsub import Publisher, PublishError, Queue
-from pubsub.jobs_state import JobStatus
+from pubsub.jobs.state import JobStatus
 from pubsub.limits import Limit
 from pubsub.timers import Timers
 from tests.chaos.checks import Run
@@ -62,8 +62,8 @@ def _shorten_waits(longest_wait_in_queue):
     """
     pubsub.connection.LONGEST_WAIT_IN_QUEUE = longest_wait_in_queue
     listener.jobs.LONGEST_WAIT_IN_QUEUE = longest_wait_in_queue
-    pubsub.jobs_publisher.ABANDONED_AFTER = longest_wait_in_queue + 1
-    pubsub.jobs_publisher._RENEW_EVERY = 1
+    pubsub.jobs.publisher.ABANDONED_AFTER = longest_wait_in_queue + 1
+    pubsub.jobs.publisher._RENEW_EVERY = 1
     message_of = Timers.message_of
 
     async def recorded(timers, timer):

@@ -17,7 +17,7 @@ from unittest.mock import patch
 
 from pubsub import Admin, Publisher
 from pubsub.errors import JobFailed, JobNotFound
-from pubsub.jobs_state import JobStatus
+from pubsub.jobs.state import JobStatus
 from tests.chaos import checks, programs
 from tests.chaos.backends import BACKENDS
 from tests.support.processes import Processes

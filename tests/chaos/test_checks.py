@@ -1,6 +1,6 @@
 """The chaos run notices a broken promise, and excuses only what a lost lease explains."""
 
-from pubsub.jobs_state import JobStatus
+from pubsub.jobs.state import JobStatus
 from tests.chaos import checks
 from tests.chaos.checks import CutOff, Run
 

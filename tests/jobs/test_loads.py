@@ -6,7 +6,7 @@ import random
 import pytest
 
 from pubsub import wire
-from pubsub.jobs_state import CHUNK, Head, JobRecord, masks_of
+from pubsub.jobs.state import CHUNK, Head, JobRecord, masks_of
 from pubsub.stores.base import Message
 from tests.support.virtual import virtual
 from tests.support.waiting import until
@@ -122,6 +122,22 @@ async def test_a_load_whose_publisher_is_gone_ends_as_failed(world):
     [(status, _)] = statuses
     assert (status.state, status.total, status.done) == ("failed", 1500, 1500)
     assert "publisher stopped" in status.reason
+
+
+@virtual
+async def test_each_end_of_a_load_that_was_given_up_and_reopened_has_its_own_id(world):
+    _, statuses = await serve(world, recording([]))
+    for count in 1500, 1600:
+        with pytest.raises(PublishError):
+            await world.publisher.submit_many(rows, stopping_after(count), id="a", then=ended)
+        await asyncio.sleep(600)
+    await world.publisher.submit_many(rows, range(2000), id="a", then=ended)
+    await asyncio.sleep(600)
+    assert [(delivery.id, status.state, status.done) for status, delivery in statuses] == [
+        ("rows/a", "failed", 1500),
+        ("rows#2/a", "failed", 1600),
+        ("rows#3/a", "done", 2000),
+    ]
 
 
 @virtual

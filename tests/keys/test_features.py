@@ -8,7 +8,7 @@ import pytest
 
 from listener import Delivery, Listener, Reject
 from listener.testing import Harness
-from pubsub import Admin, AsyncPublisher, InvalidItem, Publisher, PublishError, Queue
+from pubsub import Admin, AsyncPublisher, InvalidItem, JobFailed, Publisher, PublishError, Queue
 from pubsub.stores.base import Write
 from tests.keys.helpers import hooks, recording, rows, without_key
 from tests.support.virtual import virtual
@@ -385,3 +385,16 @@ async def test_a_damaged_head_is_an_error_that_a_purge_mends(world):
 async def test_a_job_is_refused_by_name(world):
     with pytest.raises(ConfigurationError, match="has key="):
         await world.publisher.submit(hooks, ("a", 0))
+
+
+@virtual
+async def test_a_job_from_a_publisher_without_the_key_fails_by_name_and_keeps_its_items(world):
+    app, runs = recording(world)
+    await world.start(app)
+    single = await world.publisher.submit(without_key, ("a", 0))
+    load = await world.publisher.submit_many(without_key, [("a", 1), ("a", 2)])
+    for job in single, load:
+        with pytest.raises(JobFailed, match="its queue has key="):
+            await job.result(timeout=10)
+    letters = await world.admin.dead_letters(hooks)
+    assert (runs, sorted(letter.item for letter in letters)) == ([], [("a", n) for n in range(3)])

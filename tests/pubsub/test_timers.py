@@ -25,7 +25,7 @@ from pubsub.connection import Connection
 from pubsub.settings import read_settings
 from pubsub.stores.base import Write
 from pubsub.stores.sqlite.records import SqliteRecords
-from pubsub.timers import Schedule, list_schedules
+from pubsub.timers import Schedule
 from pubsub.wire import Pack
 from tests.pubsub.publishing import connect, take_packs, triggers_of
 from tests.support.virtual import virtual
@@ -300,22 +300,18 @@ async def test_an_invalid_timer_becomes_a_dead_letter_and_holds_up_no_other(worl
 
 
 @virtual
-async def test_a_changed_or_removed_schedule_leaves_nothing_that_fires(world):
+async def test_a_changed_schedule_leaves_nothing_of_the_old_one_that_fires(world):
     connection, hourly = connect(world), Schedule("0 * * * * UTC", lambda time: time + 3600)
     timers, triggers = connection.timers(jobs), triggers_of(world)
-    await timers.set_schedule(every_minute, "shop")
-    await timers.set_schedule(hourly, "shop")
-    assert await list_schedules(connection.records) == {"jobs": "shop"}
+    await timers.set_schedule(every_minute)
+    await timers.set_schedule(hourly)
     listed = await world.admin.scheduled(jobs)
     assert listed.schedule == hourly.fingerprint
     assert round(listed.next_tick.timestamp() - wall_time()) == 3600
     await asyncio.sleep(4000)
     assert (await timers.fire(30, every_minute)).due_in(every_minute) == math.inf
-    await timers.remove_schedule()
-    await timers.fire(30, hourly)
-    assert await take_packs(world, jobs) == await world.records.scan("timers:jobs") == []
-    assert await list_schedules(connection.records) == {}
-    assert [trigger.state_changed for trigger in triggers] == [True] * 3
+    assert await take_packs(world, jobs) == []
+    assert [trigger.state_changed for trigger in triggers] == [True] * 2
 
 
 @virtual

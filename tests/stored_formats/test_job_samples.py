@@ -12,7 +12,7 @@ import pytest
 
 from pubsub import JobStatus, Queue, wire
 from pubsub.errors import Unreadable
-from pubsub.jobs_store import JobEnded
+from pubsub.jobs.store import JobEnded
 from pubsub.stores.base import Message, Write
 from tests.support.virtual import virtual
 from triggers.events import decode_envelope, event_in

@@ -12,7 +12,7 @@ import pytest
 
 from pubsub import Queue
 from pubsub.stores.base import Write
-from pubsub.timers import Schedule, list_schedules
+from pubsub.timers import Schedule
 from tests.pubsub.publishing import connect, take_packs
 from tests.stored_formats.items import BINARY, MANY, ONE, charges
 from tests.support.virtual import virtual
@@ -47,7 +47,7 @@ async def test_short_long_claimed_and_empty_timers_fire_once_their_queue_is_resu
 async def test_a_schedule_is_listed_and_ticks(world):
     await load_rows(world)
     connection, nightly = connect(world), Queue("nightly")
-    assert await list_schedules(connection.records) == {"nightly": "shop"}
+    assert (await world.admin.scheduled(nightly)).schedule == "0 0 * * * UTC"
     await asyncio.sleep(86400)
     await connection.timers(nightly).fire(30, Schedule("0 0 * * * UTC", lambda time: time + 86400))
     [tick] = await take_packs(world, nightly)

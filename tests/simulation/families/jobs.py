@@ -16,10 +16,11 @@ from typing import ClassVar
 from listener import Defer, Delivery, Listener, Reject, Retry
 from listener import jobs as listener_jobs
 from listener.consumer import LeasedMessage
-from pubsub import AsyncAdmin, PublishError, Queue, jobs_publisher, wire
+from pubsub import AsyncAdmin, PublishError, Queue, wire
 from pubsub.errors import JobCancelled, JobFailed, JobNotFound
-from pubsub.jobs_state import Head, JobRecord, JobStatus
-from pubsub.jobs_store import MAX_RESULT_BYTES_IN_ROW, JobRows, JobStore
+from pubsub.jobs import publisher as jobs_publisher
+from pubsub.jobs.state import Head, JobRecord, JobStatus
+from pubsub.jobs.store import MAX_RESULT_BYTES_IN_ROW, JobRows, JobStore
 from pubsub.stores.base import Message
 from tests.simulation.family import Family
 from tests.simulation.faults import PAUSES, Fault, near, random_fault
@@ -182,7 +183,7 @@ class JobsFamily(Family):
         self._outputs, self._dead, self._checks, self._has_check = set(), set(), set(), {}
         self._active_at, self._busy_at, self._kills_left = 0, 0, 4
         self._clients, self._moments = [], []
-        self._is_mended = False
+        self._is_mended, self._was_given_up = False, {}
         self._check_kills_left = 2 if world.seed % 2 else 20
         """Twenty are enough to make a dead letter of the check on a load's publisher."""
         world.network.latency = rng.choice((0.002, 0.02, 0.02, 0.2))
@@ -452,8 +453,12 @@ class JobsFamily(Family):
 
     def _check_then(self, id, status):
         job = self._jobs.get(status.id)
-        if not job or id != f"{self._loads.name}/{job.id}" or status not in job.endings:
+        ends = range(2, job.head.reopened + 2) if job and job.head else ()
+        ids = [f"{self._loads.name}{end}/{status.id}" for end in ("", *(f"#{n}" for n in ends))]
+        if not job or id not in ids or status not in job.endings:
             self.world.violate("wrong then", f"{status} has the id {id!r}")
+        elif self._was_given_up.setdefault(id, _is_given_up(status)) != _is_given_up(status):
+            self.world.violate("wrong then", f"{status} has the id {id!r} of an earlier end")
 
     def _check_final_counts(self):
         for job in self._jobs.values():

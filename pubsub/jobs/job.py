@@ -1,8 +1,4 @@
-"""A job as its caller sees it: status, result, waiting and cancelling.
-
-`jobs_publisher.py` submits jobs, `jobs_state.py` has their rules, `jobs_store.py` their rows, and
-`listener/jobs.py` runs them.
-"""
+"""A job as its caller sees it: status, result, waiting and cancelling."""
 
 import asyncio
 import contextlib
@@ -14,17 +10,12 @@ from typing import Any, Generic, cast
 from typing_extensions import TypeVar
 
 from pubsub.errors import JobCancelled, JobFailed, JobNotFound
-from pubsub.jobs_state import Head, JobRecord, JobStatus
-from pubsub.jobs_store import JobRows, JobStore
-from pubsub.jobs_waiting import JobWaiters
+from pubsub.jobs.state import Head, JobStatus
+from pubsub.jobs.store import JobStore
+from pubsub.jobs.waiting import JobWaiters
 from pubsub.queue import Queue
 from triggers._runtime.backoff import Backoff
 from triggers._runtime.clock import Duration, monotonic, seconds
-from triggers._runtime.log import get_logger
-from triggers.errors import WakeqError
-from triggers.events import CloudQueueWorkDetectedTriggerEvent
-
-log = get_logger("wakeq.jobs")
 
 R = TypeVar("R", default=Any)
 
@@ -76,19 +67,8 @@ class AsyncJob(Generic[R]):
 
     async def cancel(self) -> JobStatus:
         """Drop what has not started, and stop what has. A job that has ended stays as it is."""
-
-        def cancel(record: JobRecord, now: float) -> None:
-            if record.head:
-                record.head.cancel()
-
         store, _ = self._connect(self.queue)
-        rows = JobRows(store, self.id)
-        try:
-            await rows.change(cancel)
-        finally:  # It may be cancelled although its `then` item could not be sent.
-            if rows.head and rows.head.cancelled:
-                await self._tell_listeners(store)
-        return (await self._found(store, rows.head)).status()
+        return (await self._found(store, await store.cancel(self.id))).status()
 
     @property
     def _name(self) -> str:
@@ -122,19 +102,6 @@ class AsyncJob(Generic[R]):
                         await news.wait()
                 news.clear()  # Before the read, so that news that comes during it is kept.
         return head
-
-    async def _tell_listeners(self, store: JobStore) -> None:
-        if channel := store.connection.channel:
-            trigger = CloudQueueWorkDetectedTriggerEvent(
-                storage_account=store.connection.settings.storage.account,
-                queue_name=self.queue.name,
-                shards=self.queue.shards,
-                state_changed=True,
-            )
-            try:
-                await channel.send(trigger, attempts=3)
-            except WakeqError as error:
-                log.warning("%s is cancelled, but may run on for 30 s: %s", self._name, error)
 
 
 class Job(Generic[R]):
