@@ -29,6 +29,17 @@ def test_the_worker_runs_only_the_queues_that_it_is_given():
     assert refused.stderr.startswith("CommandError: No wakeq backend has the queue 'typo'")
 
 
+def test_commands_do_without_records_if_the_project_does(tmp_path):
+    (tmp_path / "plain.py").write_text(
+        "INSTALLED_APPS = ['wakeq.django']\nWAKEQ = {'records': False}\n"
+    )
+    env = os.environ | {"DJANGO_SETTINGS_MODULE": "plain", "PYTHONPATH": str(ROOT)}
+    command = [sys.executable, "-m", "django", "wakeq", "doctor", "--json"]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, check=True)
+    details = {each["check"]: each["detail"] for each in json.loads(done.stdout)["checks"]}
+    assert details["records"].startswith("turned off")
+
+
 def test_a_task_whose_worker_was_killed_runs_again(tmp_path):
     from tests.django_backend.shop.tasks import dies_once
 

@@ -15,8 +15,11 @@ class Command(BaseCommand):
 
     def run_from_argv(self, argv: list[str]) -> None:
         # Commands that take a queue's name load no app, so they read only the environment.
-        for name, value in get_listener().describe().arguments.items():
-            if name in ("storage", "bus", "topic") and isinstance(value, str | os.PathLike):
+        arguments: dict[str, object] = {**get_listener().describe().arguments}
+        if isinstance(records := arguments.get("records"), bool):
+            arguments["records"] = "" if records else "none"
+        for name in "storage", "bus", "topic", "records":
+            if isinstance(value := arguments.get(name), str | os.PathLike):
                 os.environ[f"WAKEQ_{name.upper()}"] = os.fspath(value)
         share_import_path()
         sys.argv = argv[1:]
