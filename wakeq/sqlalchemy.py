@@ -1,6 +1,5 @@
 """The outbox for SQLAlchemy: publishes items if and only if a transaction commits."""
 
-import asyncio
 import contextlib
 import functools
 import weakref
@@ -22,36 +21,25 @@ except ImportError as error:
     raise ImportError("The outbox needs SQLAlchemy: install the extra wakeq[sqlalchemy]") from error
 
 from listener.app import Listener
-from pubsub.headers import Headers
-from pubsub.publisher import HeadersFunction
+from pubsub.headers import Headers, HeadersFunction
 from pubsub.queue import Queue
 from pubsub.settings import Options
 from triggers._runtime.clock import Duration
 from triggers._runtime.loop_thread import block_on
-from triggers._runtime.pool import ThreadPool
-from wakeq.outbox import (
-    ID_LENGTH,
-    PAGE_ROWS,
-    HeldRows,
-    OutboxCore,
-    Row,
-    Transaction,
-    look_queue_name,
-    pages,
-)
+from wakeq.outbox.core import OutboxCore, look_queue_name
+from wakeq.outbox.database import PAGE_ROWS, HeldRows, Transaction, one_thread
+from wakeq.outbox.rows import ID_LENGTH, Row
 
 __all__ = ["AsyncOutbox", "Outbox", "outbox_table"]
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-TABLE_NAME = "wakeq_outbox"
-
 
 def outbox_table(metadata: sa.MetaData) -> sa.Table:
     """Declare the outbox's table in `metadata`, where Alembic and `create_all` will find it."""
     return sa.Table(
-        TABLE_NAME,
+        "wakeq_outbox",
         metadata,
         sa.Column("id", sa.String(ID_LENGTH), primary_key=True),
         sa.Column("size", sa.Integer, nullable=False),
@@ -183,8 +171,11 @@ class _BaseOutbox:
         transaction = written.transaction() if written else None
         if not (written and transaction and transaction.is_active):
             return commit(dbapi_connection)
+        select = functools.partial(transaction.connection.scalars, self._select_ids)
         try:
-            rows = self._surviving_rows(transaction.connection, written)
+            # This also raises in a PostgreSQL transaction that has failed, whose COMMIT would
+            # report success and roll back.
+            rows = written.surviving(lambda ids: select({"ids": ids}))
             if self._dialect.is_async:
                 await_only(self._core.before_commit_async())
             else:
@@ -194,23 +185,7 @@ class _BaseOutbox:
             if not transaction.connection.invalidated:
                 self._dialect.do_rollback(dbapi_connection)
             raise
-        try:
-            commit(dbapi_connection)
-        except Exception:
-            self._core.after_commit([], others=True)  # Only its answer may have been lost.
-            raise
-        return self._core.after_commit(rows, others=written.overflowed)
-
-    def _surviving_rows(self, connection: sa.Connection, written: _Written) -> list[Row]:
-        """Ask the database, which alone knows what savepoints have undone.
-
-        This also raises in a PostgreSQL transaction that has failed, whose COMMIT would report
-        success and roll back.
-        """
-        found: set[str] = set()
-        for page in pages(list(written.rows)):
-            found.update(connection.scalars(self._select_ids, {"ids": page}))
-        return [row for row in written.rows.values() if row.id in found]
+        return self._core.commit(lambda: commit(dbapi_connection), rows, others=written.overflowed)
 
 
 class Outbox(_BaseOutbox):
@@ -278,22 +253,15 @@ class Outbox(_BaseOutbox):
 
     @contextlib.asynccontextmanager
     async def _begin(self) -> AsyncIterator[Transaction]:
-        # With one thread, the close follows any step that a cancellation has left running.
-        thread, loop = ThreadPool(1, linger=0.1, name="wakeq-outbox"), asyncio.get_running_loop()
         opened = contextlib.ExitStack()
 
         @functools.cache
         def connection() -> sa.Connection:
             return opened.enter_context(self._engine.connect())
 
-        async def run(work: Callable[[sa.Connection], R]) -> R:
-            return await loop.run_in_executor(thread, lambda: work(connection()))
-
-        try:
-            yield _Transaction(self.table, run)
-            await run(sa.Connection.commit)
-        finally:
-            await asyncio.shield(loop.run_in_executor(thread, opened.close))
+        async with one_thread(opened.close) as run:
+            yield _Transaction(self.table, lambda work: run(lambda: work(connection())))
+            await run(lambda: connection().commit())
 
 
 class AsyncOutbox(_BaseOutbox):

@@ -23,7 +23,7 @@ from tests.support.proxy import Proxy
 from tests.support.standin import StandIn
 from tests.support.waiting import wait_until
 from wakeq import Delivery, Listener, Queue
-from wakeq import outbox as core
+from wakeq.outbox import core, relay
 from wakeq.sqlalchemy import Outbox
 
 PHASES = ["before", "during", "just after", "after"]
@@ -34,8 +34,9 @@ table = sa.Table("orders", sa.MetaData(), sa.Column("n", sa.Integer, primary_key
 
 
 def _shorten_delays():
-    core.LOOK_DELAY, core.COMMIT_TIME, core.GRACE = 3, 2, 0.2
-    core.LOOK_TIMEOUT = 30  # A busy machine must not pass for an outage.
+    core.LOOK_DELAY = relay.LOOK_DELAY = 3
+    relay._COMMIT_TIME, relay._GRACE = 2, 0.2
+    relay._LOOK_TIMEOUT = 30  # A busy machine must not pass for an outage.
 
 
 def listen(url, quick):

@@ -7,13 +7,15 @@ import pytest
 import sqlalchemy as sa
 from opentelemetry import trace
 
+from pubsub.wire import Pack
 from tests.pubsub.publishing import items_in, slow_puts, triggers_of
 from tests.support.virtual import now, virtual
 from tests.support.waiting import until
 from triggers.errors import Unavailable
 from wakeq import Delivery, Queue
-from wakeq import outbox as core
-from wakeq.outbox import OutboxCore, Row
+from wakeq.outbox import database, relay
+from wakeq.outbox.core import OutboxCore
+from wakeq.outbox.rows import Row, write_row
 from wakeq.sqlalchemy import _Transaction, outbox_table
 
 numbers = Queue("numbers", int)
@@ -79,9 +81,7 @@ class Shop:
 
     def leave(self, items):
         """Rows that no look covers."""
-        self.insert(
-            *(core._write_row(numbers, core.Pack([f"i{n}"], 0, [b"%d" % n])) for n in items)
-        )
+        self.insert(*(write_row(numbers, Pack([f"i{n}"], 0, [b"%d" % n])) for n in items))
 
 
 @virtual
@@ -153,7 +153,7 @@ async def test_a_stream_of_commits_needs_few_looks_and_repeats_nothing(world, en
 async def test_an_outage_delays_only_its_first_commit_and_loses_nothing(
     world, engine, broken, monkeypatch
 ):
-    monkeypatch.setattr(core, "MAX_HELD_ROWS", 5)
+    monkeypatch.setattr(database, "_MAX_HELD_ROWS", 5)
     shop = Shop(world, engine)
     await world.start(shop.listener())
     ends, outbox, waits = now() + 100, shop.outbox(), []
@@ -168,7 +168,7 @@ async def test_an_outage_delays_only_its_first_commit_and_loses_nothing(
         waits.append(now() - began)
         await asyncio.sleep(3)
         assert len(outbox._relay()._held.rows) <= 5
-    assert waits == pytest.approx([core.LOOK_TIMEOUT] + [0] * 29)
+    assert waits == pytest.approx([relay._LOOK_TIMEOUT] + [0] * 29)
     await until(lambda: set(shop.items) == set(range(30)) and not shop.rows(), 60)
 
 
@@ -199,7 +199,7 @@ async def test_two_listeners_share_a_backlog_a_page_at_a_time(world, engine, mon
         return rows
 
     monkeypatch.setattr(_Transaction, "read", noting)
-    monkeypatch.setattr(core, "PAGE_BYTES", 20_000)
+    monkeypatch.setattr(relay, "_PAGE_BYTES", 20_000)
     shop.leave(range(2000))
     slow_puts(world, 0.1)
     await world.start(shop.listener(handles=False), shop.listener(handles=False))

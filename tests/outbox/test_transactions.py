@@ -161,7 +161,8 @@ def test_an_engine_that_cannot_serve_is_refused_with_the_fix():
 
 @only_sqlite
 def test_many_commits_share_one_look(engine, outbox, published, monkeypatch):
-    monkeypatch.setattr("wakeq.outbox.COMMIT_TIME", 0)  # A slow machine then needs no second one.
+    # A slow machine then needs no second one.
+    monkeypatch.setattr("wakeq.outbox.relay._COMMIT_TIME", 0)
     for n in range(20):
         with engine.begin() as connection:
             outbox.publish(connection, numbers, n)
@@ -188,7 +189,7 @@ def test_alembic_writes_a_migration_that_makes_the_table(engine):
     indirect=["url"],
 )
 async def test_async_sessions_and_connections_publish_and_recover(url, driver, store, monkeypatch):
-    monkeypatch.setattr("wakeq.outbox.GRACE", 0)
+    monkeypatch.setattr("wakeq.outbox.relay._GRACE", 0)
     url = sa.make_url(url)
     engine = create_async_engine(url.set(drivername=f"{url.get_backend_name()}+{driver}"))
 
@@ -210,7 +211,7 @@ async def test_async_sessions_and_connections_publish_and_recover(url, driver, s
             assert await outbox.publish_many(connection, numbers, source()) == 2
     assert await stored_in(store) == [1, 3, 4]
 
-    monkeypatch.setattr("wakeq.outbox.MAX_HELD_ROWS", 0)
+    monkeypatch.setattr("wakeq.outbox.database._MAX_HELD_ROWS", 0)
     async with outbox, engine.begin() as connection:
         await outbox.publish(connection, numbers, 5)
     app, seen = Listener(), []

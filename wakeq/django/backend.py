@@ -25,7 +25,7 @@ from wakeq.django.messages import TaskMessage, as_json, parse_result_id, queue_f
 from wakeq.django.project import get_listener
 from wakeq.django.results import AnyResult, as_enqueued, stored_result, task_result
 from wakeq.django.transactions import NOT_INSTALLED, current_outbox, find_row
-from wakeq.outbox import new_row_id, read_pack
+from wakeq.outbox.rows import new_row_id, read_pack
 
 P = ParamSpec("P")
 R = TypeVar("R")

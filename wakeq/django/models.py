@@ -2,7 +2,7 @@
 
 from django.db import models
 
-from wakeq.outbox import ID_LENGTH
+from wakeq.outbox.rows import ID_LENGTH
 
 
 class OutboxRow(models.Model):

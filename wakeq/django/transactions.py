@@ -6,7 +6,7 @@ import functools
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
@@ -18,9 +18,10 @@ from pubsub.headers import Headers
 from pubsub.queue import Queue
 from triggers._runtime.clock import Duration
 from triggers._runtime.loop_thread import running_loop
-from triggers._runtime.pool import ThreadPool
 from wakeq.django.project import Project, get_listener, get_project
-from wakeq.outbox import PAGE_ROWS, HeldRows, OutboxCore, Row, Transaction, look_queue_name, pages
+from wakeq.outbox.core import OutboxCore, look_queue_name
+from wakeq.outbox.database import PAGE_ROWS, HeldRows, RunBlocking, Transaction, one_thread
+from wakeq.outbox.rows import Row
 
 if TYPE_CHECKING:
     from wakeq.django.models import OutboxRow
@@ -127,8 +128,6 @@ class Outbox:
 
     @contextlib.asynccontextmanager
     async def _begin(self) -> AsyncIterator[Transaction]:
-        # With one thread, the close follows any step that a cancellation has left running.
-        thread, loop = ThreadPool(1, linger=0.1, name="wakeq-outbox"), asyncio.get_running_loop()
         connection = connections.create_connection(self._alias)
         connection.inc_thread_sharing()
 
@@ -137,14 +136,9 @@ class Outbox:
                 connections[self._alias] = connection  # The thread may be new since the last step.
                 return work()
 
-        async def run(work: Callable[[], R]) -> R:
-            return await loop.run_in_executor(thread, on_connection, work)
-
-        try:
-            yield _Transaction(connection, run)
-            await run(connection.commit)
-        finally:
-            await asyncio.shield(loop.run_in_executor(thread, on_connection, connection.close))
+        async with one_thread(lambda: on_connection(connection.close)) as run:
+            yield _Transaction(connection, lambda work: run(lambda: on_connection(work)))
+            await run(lambda: on_connection(connection.commit))
 
 
 class _CommitHook:
@@ -168,31 +162,20 @@ class _CommitHook:
         written, self.written = self.written, HeldRows()
         if not written.rows:
             return commit()
-        # Only the database knows what savepoints have undone.
-        ids = _rows(self._alias).values_list("id", flat=True)
-        found = {each for page in pages(list(written.rows)) for each in ids.filter(id__in=page)}
+        stored = _rows(self._alias).values_list("id", flat=True)
+        rows = written.surviving(lambda ids: stored.filter(id__in=ids))
         self.core.before_commit()
-        try:
-            commit()
-        except Exception:
-            self.core.after_commit([], others=True)  # Only its answer may have been lost.
-            raise
-        rows = [row for row in written.rows.values() if row.id in found]
-        return self.core.after_commit(rows, others=written.overflowed)
+        return self.core.commit(commit, rows, others=written.overflowed)
 
     def _rollback(self, rollback: Callable[[], None]) -> None:
         rollback()
         self.written = HeldRows()
 
 
-class _Run(Protocol):
-    async def __call__(self, work: Callable[[], R], /) -> R: ...
-
-
 class _Transaction:
     """The outbox's own statements. `run` executes them without blocking the event loop."""
 
-    def __init__(self, connection: BaseDatabaseWrapper, run: _Run) -> None:
+    def __init__(self, connection: BaseDatabaseWrapper, run: RunBlocking) -> None:
         self._connection, self._run = connection, run
         self._rows = _rows(connection.alias).order_by("id")
 
