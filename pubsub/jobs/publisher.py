@@ -291,11 +291,11 @@ class JobAccess(Generic[T]):
 
         async def submit(store: JobStore) -> None:
             store.connection.require_records(f"A job of queue {queue.name!r}")
+            pack = job_pack(queue, item, tag, trace, wall_time())
             await client._put_covered(queue, pack, await client._due(0, at))
             await create(store.connection, queue, pack)
 
         with _submitting(tag), tracing.sending(queue.name) as trace:
-            pack = job_pack(queue, item, tag, trace, wall_time())
             self.run(submit)
             if trace:
                 tracing.sent_one(tag.id)
