@@ -7,12 +7,13 @@ from statistics import median
 from typing import NamedTuple
 
 from benchmarks.report import Results, Table, number
-from benchmarks.rig import Site, go, local_azure, send, sleep_until, wait_asleep
+from benchmarks.rig import Site, go, local_azure, send, sleep_until, wait_asleep, warm_up
 from tests.support.waiting import wait_until
 
 ASYNC, DEF = "wakeq, packed, `async def`", "wakeq, packed, `def`"
 SINGLE, CALLERS = "wakeq, one item a message", "wakeq, 64 callers of `publish`"
 LOOP, CELERY, DRAMATIQ = "Hand-written SDK loop", "Celery", "Dramatiq"
+PACKING_LOOP = "Hand-written SDK loop that packs"
 CELERY_ON_WAKEQ = "Celery on wakeq's transport"
 
 _BILLED = ("put", "lease", "update", "delete", "count", "peek")
@@ -30,14 +31,15 @@ class Entry(NamedTuple):
     """Another entry whose idle figures are this one's too."""
 
 
-_ON_WAKEQ = {"on_wakeq": True}
+_ON_WAKEQ, _PACK = {"on_wakeq": True}, {"pack": True}
 
 ENTRIES = {
     ASYNC: Entry("wakeq", 200_000),
     DEF: Entry("wakeq", 200_000, working={"kind": "def"}, idles_as=ASYNC),
+    PACKING_LOOP: Entry("sdk", 200_000, publishing=_PACK, working=_PACK, idles_as=LOOP),
     CALLERS: Entry("wakeq", 10_000, publishing={"callers": 64}, idles_as=ASYNC),
-    SINGLE: Entry("wakeq", 500, publishing={"pack": False}, idles_as=ASYNC),
-    LOOP: Entry("sdk", 500),
+    SINGLE: Entry("wakeq", 500, runs=7, publishing={"pack": False}, idles_as=ASYNC),
+    LOOP: Entry("sdk", 500, runs=7),
     CELERY: Entry("celery", 500, runs=1, processes=4),
     CELERY_ON_WAKEQ: Entry("celery", 500, 1, 4, publishing=_ON_WAKEQ, working=_ON_WAKEQ),
     DRAMATIQ: Entry("dramatiq", 500, runs=1, processes=4),
@@ -48,22 +50,44 @@ class Throughput(NamedTuple):
     publish: float
     drain: float
     requests: float
+    publish_cpu: float
+    """Microseconds an item, in the contender's own processes."""
+    drain_cpu: float
+
+
+def _cpu_seconds(children):
+    return sum(child.call("cpu_seconds") for child in children)
 
 
 def throughput(azure, entry):
     with Site(azure) as site:
         case = site.case(entry.count)
-        publish = site.fill(f"{entry.module}.publisher", case, **entry.publishing)
-        seconds = site.drain(f"{entry.module}.worker", case, entry.processes, **entry.working)
+        publisher = site.start(f"{entry.module}.publisher", case, **entry.publishing)
+        rest = warm_up(publisher, case)
+        before = _cpu_seconds([publisher])
+        began, ended = send(publisher, rest)
+        publish_cpu = _cpu_seconds([publisher]) - before
+        publisher.end()
+
+        workers = site.start_many(entry.processes, f"{entry.module}.worker", case, **entry.working)
+        before = _cpu_seconds(workers)
+        released = go(workers)
+        drained = site.finish(case, workers)
+        drain_cpu = _cpu_seconds(workers) - before
         counts = site.proxy.counts()
-    requests = sum(counts[operation] for operation in _BILLED)
-    return Throughput(publish, entry.count / seconds, requests / entry.count)
+    return Throughput(
+        len(rest) / (ended - began),
+        case.count / (drained - released),
+        sum(counts[operation] for operation in _BILLED) / case.count,
+        1e6 * publish_cpu / len(rest),
+        1e6 * drain_cpu / case.count,
+    )
 
 
 def throughputs(azure, quick):
     throughput(azure, ENTRIES[LOOP]._replace(count=50 if quick else 500))  # Azurite's warm-up.
     runs = {name: [] for name in ENTRIES}
-    for turn in range(1 if quick else 3):
+    for turn in range(1 if quick else max(entry.runs for entry in ENTRIES.values())):
         for name, entry in ENTRIES.items():
             if turn < entry.runs:
                 count = entry.count // 5 if quick else entry.count
@@ -129,6 +153,8 @@ def run(quick):
             "Publish, items/s",
             "Drain, items/s",
             "Requests an item",
+            "CPU to publish, µs an item",
+            "CPU to drain, µs an item",
             "Idle requests a minute",
             "Latency after idle, p50 ms",
         ]
@@ -139,18 +165,20 @@ def run(quick):
         if name != CALLERS:
             table.bars[name.replace("`", "")] = figures.drain
 
-    loop, packed, single = busy[LOOP], busy[ASYNC], busy[SINGLE]
-    framework = max(busy[CELERY].drain, busy[DRAMATIQ].drain)
     ratios = Results()
-    ratios.note("Packed drain, over the loop's", packed.drain / loop.drain, "{}x")
-    ratios.note("Packed, requests an item", packed.requests)
-    ratios.note("Packed drain, `def` over `async def`", busy[DEF].drain / packed.drain, "{}x")
-    ratios.note("`publish_many`, over the loop's publish", packed.publish / loop.publish, "{}x")
-    ratios.note("Unpacked drain, over the loop's", single.drain / loop.drain, "{}x")
-    ratios.note("Unpacked drain, over the better framework's", single.drain / framework, "{}x")
-    ratios.note("Unpacked, requests an item", single.requests)
-    callers = busy[CALLERS].publish / loop.publish
-    ratios.note("64 callers of `publish`, over the loop's publish", callers, "{}x")
-    on_wakeq = busy[CELERY_ON_WAKEQ].drain / busy[CELERY].drain
-    ratios.note("Celery's drain on wakeq's transport, over kombu's", on_wakeq, "{}x")
+    better_framework = max(CELERY, DRAMATIQ, key=lambda name: busy[name].drain)
+    for title, figure, ours, theirs in [
+        ("Packed publish, over the packing loop's", "publish", ASYNC, PACKING_LOOP),
+        ("Packed drain, over the packing loop's", "drain", ASYNC, PACKING_LOOP),
+        ("Packed drain, `def` over `async def`", "drain", DEF, ASYNC),
+        ("Packed drain, over the plain loop's", "drain", ASYNC, LOOP),
+        ("64 callers of `publish`, over the plain loop's publish", "publish", CALLERS, LOOP),
+        ("Unpacked publish, over the plain loop's", "publish", SINGLE, LOOP),
+        ("Unpacked publish, CPU over the plain loop's", "publish_cpu", SINGLE, LOOP),
+        ("Unpacked drain, over the plain loop's", "drain", SINGLE, LOOP),
+        ("Unpacked drain, CPU over the plain loop's", "drain_cpu", SINGLE, LOOP),
+        ("Unpacked drain, over the better framework's", "drain", SINGLE, better_framework),
+        ("Celery's drain on wakeq's transport, over kombu's", "drain", CELERY_ON_WAKEQ, CELERY),
+    ]:
+        ratios.note(title, getattr(busy[ours], figure) / getattr(busy[theirs], figure), "{}x")
     return [table, ratios]

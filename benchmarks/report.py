@@ -95,7 +95,7 @@ def _draw(bars, path):
     names = sorted(bars, key=bars.get)
     rates = [bars[name] for name in names]
     with matplotlib.rc_context(style):
-        figure = Figure(figsize=(7, 2.5), layout="constrained")
+        figure = Figure(figsize=(7, 0.4 + 0.3 * len(bars)), layout="constrained")
         axes = figure.subplots()
         colours = [_OURS if name.startswith("wakeq") else _THEIRS for name in names]
         drawn = axes.barh(names, rates, height=0.65, color=colours, log=True)

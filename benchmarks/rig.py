@@ -88,9 +88,7 @@ def _serve(line, role, case, options):
             line.send((None, None))
             while True:
                 method, arguments = await calls.get()
-                value = (
-                    _peak_mb() if method == "peak_mb" else getattr(participant, method)(*arguments)
-                )
+                value = (_OF_ANY_PROCESS.get(method) or getattr(participant, method))(*arguments)
                 line.send((None, await value if asyncio.iscoroutine(value) else value))
 
     def receive():
@@ -112,6 +110,9 @@ def _serve(line, role, case, options):
 def _peak_mb():
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+_OF_ANY_PROCESS = {"peak_mb": _peak_mb, "cpu_seconds": time.process_time}
 
 
 class Site(contextlib.ExitStack):
@@ -167,14 +168,12 @@ class Site(contextlib.ExitStack):
         return seconds
 
     def fill(self, role, case, **options):
-        """Publish a case's items. Gives the rate, after a few have opened the connections."""
+        """Publish a case's items. Gives the rate, after a warm-up."""
         publisher = self.start(role, case, **options)
-        warm_up = min(64, case.count // 2)
-        send(publisher, range(1))  # Creates the queue.
-        send(publisher, range(1, warm_up))
-        began, ended = send(publisher, range(warm_up, case.count))
+        rest = warm_up(publisher, case)
+        began, ended = send(publisher, rest)
         publisher.end()
-        return (case.count - warm_up) / (ended - began)
+        return len(rest) / (ended - began)
 
 
 @dataclass(frozen=True)
@@ -200,6 +199,14 @@ def go(workers):
 def send(publisher, numbers):
     """Publish these items. Gives the times at which that began and ended."""
     return publisher.call("send", numbers)
+
+
+def warm_up(publisher, case):
+    """Publish a case's first items, to open the connections. Gives the numbers of the rest."""
+    few = min(64, case.count // 2)
+    send(publisher, range(1))  # Creates the queue.
+    send(publisher, range(1, few))
+    return range(few, case.count)
 
 
 def sleep_until(moment):

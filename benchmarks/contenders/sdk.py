@@ -1,12 +1,17 @@
 """What a careful user would write by hand on the aio SDK, with the SDK's own defaults."""
 
 import asyncio
+import base64
 import contextlib
+import functools
+import itertools
 import time
+import zlib
 from types import SimpleNamespace
 
 from azure.core.exceptions import ResourceExistsError
 from azure.storage.queue.aio import QueueClient
+from pydantic import TypeAdapter
 
 from benchmarks.contenders import Sender, from_tasks
 from benchmarks.items import Item, items
@@ -14,6 +19,9 @@ from benchmarks.items import Item, items
 PUTS_AT_ONCE = 32
 READERS = 2  # One reads while the other deletes.
 POLL_INTERVAL = 1
+ITEMS_IN_A_PACK = 480
+"""As many as are sure to fit in 64 KiB, compressed and in base64."""
+_PACK = TypeAdapter(list[Item])
 
 
 @contextlib.asynccontextmanager
@@ -33,20 +41,29 @@ async def _read(queue):
     return []
 
 
+def _packs(stream):
+    while pack := list(itertools.islice(stream, ITEMS_IN_A_PACK)):
+        yield base64.b64encode(zlib.compress(_PACK.dump_json(pack), 1)).decode()
+
+
 @contextlib.asynccontextmanager
-async def publisher(case):
+async def publisher(case, *, pack=False):
     async with _queue(case) as queue:
-        yield Sender(
-            case, from_tasks(PUTS_AT_ONCE, lambda item: queue.send_message(item.model_dump_json()))
-        )
+        send_all = from_tasks(PUTS_AT_ONCE, queue.send_message)
+        texts = _packs if pack else functools.partial(map, Item.model_dump_json)
+        yield Sender(case, lambda stream: send_all(texts(stream)))
 
 
 @contextlib.asynccontextmanager
-async def worker(case, *, tuned=True):
+async def worker(case, *, tuned=True, pack=False):
     handle, gate = case.ledger.handler(), asyncio.Event()
 
     async def process(message):
-        handle(Item.model_validate_json(message.content))
+        if pack:
+            for item in _PACK.validate_json(zlib.decompress(base64.b64decode(message.content))):
+                handle(item)
+        else:
+            handle(Item.model_validate_json(message.content))
         await queue.delete_message(message)
 
     async def poll():

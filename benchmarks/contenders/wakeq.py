@@ -104,9 +104,6 @@ class Listening:
     def is_asleep(self):
         return self.state().state is State.ASLEEP
 
-    def cpu_seconds(self):
-        return time.process_time()
-
     def last_delete(self):
         return self._storage.last_delete
 
