@@ -81,6 +81,13 @@ def test_json_from_storage_loads_neither_tables_nor_unused_sdks(env, queue_name,
     assert not imported & {"rich", "azure.servicebus", "azure.storage.blob"}
 
 
+def test_publishing_with_no_terminal_loads_no_progress_bar(embedded, queue_name, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    printed = wakeq("publish", queue_name, stdin="1").stderr
+    imported = {line.split("|")[-1].strip() for line in printed.splitlines()}
+    assert "pubsub" in imported and "rich" not in imported
+
+
 def test_an_error_in_the_users_module_keeps_its_traceback(embedded, folder):
     (folder / "worker.py").write_text("open('no-such-config')")
     assert 'worker.py", line 1' in wakeq("run", "worker:app", code=1).stderr

@@ -54,6 +54,7 @@ def test_an_edited_item_is_checked_before_anything_changes(ids, queue_name):
     redrive, app = ("dead", "redrive", queue_name), ("--app", "worker:app")
     assert "exactly one id" in refusal(*redrive, "--all", "--item", "1", code=2)
     assert "not JSON" in refusal(*redrive, ids[0], "--item", "{cents: 5}", code=2)
+    assert "infinity" in refusal(*redrive, ids[0], "--item", '{"cents": 1e999}', code=2)
     assert "cents" in refusal(*redrive, ids[0], "--item", '{"cents": "many"}', *app)
     wakeq(*redrive, ids[0], "--item", '{"cents": 5}', *app)
     wakeq(*redrive, ids[1], "--item", '{\n"cents": 1.10}')

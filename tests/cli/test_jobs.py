@@ -39,6 +39,18 @@ def test_waiting_gives_the_result_and_it_is_then_too_late_to_cancel(embedded, fo
     assert wakeq_json("job", "cancel", queue_name, "one", code=6)["state"] == "done"
 
 
+def test_a_result_that_json_cannot_hold_is_printed_as_text(embedded, folder, queue_name):
+    (folder / "worker.py").write_text(
+        "from wakeq import Listener, Queue\napp = Listener()\n"
+        f"app.on(Queue({queue_name!r}, result=bytes))(lambda item: bytes([255]))"
+    )
+    with Publisher() as publisher:
+        publisher.submit(Queue(queue_name), "a", id="one")
+    wakeq("run", "worker:app", "--until-empty")
+    shown = wakeq_json("job", "show", queue_name, "one")
+    assert "/w==" in shown["text"] and "result" not in shown
+
+
 def test_a_timeout_a_cancel_and_an_unknown_id_each_have_their_exit_code(embedded, queue_name):
     with Publisher() as publisher:
         publisher.submit(Queue(queue_name), 1, id="one", delay=3600)

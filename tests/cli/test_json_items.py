@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wakeq.cli.json_items import BadInput, JsonItems
+from wakeq.cli.decoding import BadInput
+from wakeq.cli.json_items import JsonItems
 
 TWO = [b'{"a":1}', b'{"b":"\xc3\xab"}']
 VALUES = st.recursive(
@@ -41,7 +42,15 @@ def test_layout_and_encoding_change_nothing(data, chunk):
 
 
 def test_numbers_stay_as_they_are_written():
-    numbers = ["1.10", "1E+400", "-0", "0.1000000000000000000001", "9" * 60]
+    numbers = [
+        "1.10",
+        "1E+300",
+        '"Infinity"',
+        '"47e9120553"',
+        "-0",
+        "0.1000000000000000000001",
+        "9" * 400,
+    ]
     assert cut(f"[{', '.join(numbers)}]", 3) == [number.encode() for number in numbers]
 
 
@@ -81,6 +90,8 @@ def test_empty_input_has_no_items(data):
         ('1\n{"a":', 1, r"Line 2 .* ends too soon \(column 6\)"),
         ("1\n2024-01-01\n", 1, r"Line 2 .* end of the line \(column 5\)"),
         ("1\n[NaN]\n", 1, "Line 2 .* NaN"),
+        ('1\n{"id": 47e9120553}\n', 1, "Line 2 .* infinity; put it in quotes"),
+        ("[[1], [-1E+400]]", 1, "Line 1 .* infinity"),
         ("-Infinity\n", 0, "Line 1 .* Infinity"),
         ("1\n{'a': 1}\n", 1, "Line 2 .* double quotes"),
         ("// note\n1\n", 0, "Line 1 .* comments"),

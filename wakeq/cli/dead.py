@@ -1,16 +1,16 @@
 """`wakeq dead list`, `show`, `redrive` and `purge`."""
 
 import os
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any
 
 import typer
-from pydantic_core import from_json
 
 from pubsub import Admin, DeadLetter, InvalidItem, Queue
 from pubsub.codec import RawJson
 from pubsub.settings import Options
 from triggers._runtime.text import counted, describe
 from wakeq.cli import output
+from wakeq.cli.json_items import check_json
 from wakeq.cli.queues import existing_queue
 from wakeq.cli.shared import (
     AsJson,
@@ -38,11 +38,6 @@ OlderThan = Annotated[
 ]
 
 
-class Filter(TypedDict, total=False):
-    reason: str
-    older_than: int
-
-
 @dead.command("list")
 @with_settings
 def list_letters(
@@ -54,10 +49,11 @@ def list_letters(
     as_json: AsJson = False,
 ) -> None:
     """List a queue's dead letters, and why each died."""
-    only = _filter(reason, older_than)
+    filtered = _is_filtered(reason, older_than)
     with existing_queue(name) as (admin, queue):
-        letters = admin.dead_letters(queue, limit=None if every else limit + 1, **only)
-        if not only and (every or len(letters) <= limit):
+        most = None if every else limit + 1
+        letters = admin.dead_letters(queue, reason=reason, older_than=older_than, limit=most)
+        if not filtered and (every or len(letters) <= limit):
             _warn_of_hidden(admin, queue, len(letters))
     shown = letters if every else letters[:limit]
     if as_json:
@@ -67,7 +63,7 @@ def list_letters(
         headings = ["Id", ">Attempts", "Died", "Reason"]
         output.console().print(output.item_table(headings, rows, [each.headers for each in shown]))
     else:
-        output.say(f"Queue {label(queue)!r} has no {'such ' if only else ''}dead letters")
+        output.say(f"Queue {label(queue)!r} has no {'such ' if filtered else ''}dead letters")
     if len(letters) > len(shown):
         typer.echo(f"These are the first {limit:,}; --all lists the rest too", err=True)
 
@@ -120,21 +116,21 @@ def redrive(
     as_json: AsJson = False,
 ) -> None:
     """Queue dead letters again, with their ids and fresh attempts."""
-    only = _filter(reason, older_than)
-    chosen = _chosen(ids, every, only)
-    if item is not None and len(chosen or ()) != 1:
+    filtered = _is_filtered(reason, older_than)
+    _check_choice(ids, every, filtered)
+    if item is not None and len(ids or ()) != 1:
         raise typer.BadParameter("--item replaces one dead letter's item, so give exactly one id")
     declared, options = _declared_queue(name, spec) if spec else (None, None)
     with existing_queue(name, needs_bus=True, options=options) as (admin, stored):
         queue = declared or stored
         edit = {} if item is None else {"item": _parse_item(item, declared)}
-        if chosen:
-            _find(admin, queue, chosen)
+        if ids:
+            _find(admin, queue, ids)
         try:
-            moved = admin.redrive(queue, chosen, reason=reason, older_than=older_than, **edit)
+            moved = admin.redrive(queue, ids or None, reason=reason, older_than=older_than, **edit)
         except InvalidItem as error:
             raise CommandError(f"{error}. Nothing was changed") from None
-        if not (chosen or only):
+        if not (ids or filtered):
             _warn_of_hidden(admin, queue, 0)
     sentence = f"Redrove {counted(moved, 'dead letter')} to queue {label(queue)!r}"
     report(as_json, sentence, queue=queue.name, redriven=moved)
@@ -152,37 +148,32 @@ def purge(
     as_json: AsJson = False,
 ) -> None:
     """Delete dead letters for good."""
-    only = _filter(reason, older_than)
-    chosen = _chosen(ids, every, only)
+    filtered = _is_filtered(reason, older_than)
+    _check_choice(ids, every, filtered)
     with existing_queue(name) as (admin, queue):
         which = "every dead letter"
-        if chosen:
-            which = counted(len(_find(admin, queue, chosen)), "dead letter")
-        if only and not yes:
-            which = counted(len(admin.dead_letters(queue, chosen, **only)), "dead letter")
+        if ids:
+            which = counted(len(_find(admin, queue, ids)), "dead letter")
+        if filtered and not yes:
+            found = admin.dead_letters(queue, ids or None, reason=reason, older_than=older_than)
+            which = counted(len(found), "dead letter")
         confirm(f"Delete {which} of queue {label(queue)!r}?", yes)
-        deleted = admin.purge_dead(queue, chosen, **only)
-        if not (chosen or only):
+        deleted = admin.purge_dead(queue, ids or None, reason=reason, older_than=older_than)
+        if not (ids or filtered):
             _warn_of_hidden(admin, queue, 0)
     sentence = f"Deleted {counted(deleted, 'dead letter')} of queue {label(queue)!r}"
     report(as_json, sentence, queue=queue.name, deleted=deleted)
 
 
-def _filter(reason: str | None, older_than: int | None) -> Filter:
-    only = Filter()
+def _is_filtered(reason: str | None, older_than: int | None) -> bool:
     if reason == "":  # As from a shell variable that is not set.
         raise typer.BadParameter("--reason is empty, and would select every dead letter")
-    if reason is not None:
-        only["reason"] = reason
-    if older_than is not None:
-        only["older_than"] = older_than
-    return only
+    return reason is not None or older_than is not None
 
 
-def _chosen(ids: list[str] | None, every: bool, only: Filter) -> list[str] | None:
-    if (ids and every) or not (ids or every or only):
+def _check_choice(ids: list[str] | None, every: bool, filtered: bool) -> None:
+    if (ids and every) or not (ids or every or filtered):
         raise typer.BadParameter("give either some ids or --all, or --reason or --older-than")
-    return ids or None
 
 
 def _declared_queue(name: str, spec: str) -> tuple[Queue[Any], Options]:
@@ -198,9 +189,9 @@ def _parse_item(text: str, declared: Queue[Any] | None) -> object:
     """As the app's type, or else as JSON that is stored the way it is written."""
     data = os.fsencode(text)
     try:
-        from_json(data, allow_inf_nan=False)
+        check_json(data)
     except ValueError as error:
-        raise typer.BadParameter(f"--item is not JSON: {error}") from None
+        raise typer.BadParameter(f"--item is not JSON that a listener can read: {error}") from None
     data = data.translate(None, b"\r\n").strip()
     if declared is None:
         return RawJson(data)

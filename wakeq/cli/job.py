@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Annotated, Any
 
-import orjson
 import typer
 
 from pubsub import Job, JobStatus, Publisher, Queue
@@ -73,22 +72,23 @@ def cancel(name: QueueName, id: JobId, as_json: AsJson = False) -> None:
 def wait_with_progress(job: Job[Any], timeout: float | None = None) -> JobStatus:
     """Gives the status at the end or at the timeout. Only a terminal's bar costs further reads."""
     waited = threading.Event()
-    with output.progress_bar() as progress:
-        bar = progress.add_task("Running", total=None, items=0)
 
-        def keep_drawing() -> None:
-            while not waited.is_set():
-                with contextlib.suppress(WakeqError):  # The wait meets it too, and reports it.
-                    status = job.status()
-                    finished = status.done + status.dead
-                    completed = finished or status.progress or 0
-                    description = printable(status.note) or status.state.capitalize()
-                    progress.update(bar, total=status.total, completed=completed, items=finished)
-                    progress.update(bar, description=description)
-                waited.wait(_REDRAW_EVERY)
+    def keep_drawing(update: output.UpdateBar) -> None:
+        while not waited.is_set():
+            with contextlib.suppress(WakeqError):  # The wait meets it too, and reports it.
+                status = job.status()
+                finished = status.done + status.dead
+                update(
+                    description=printable(status.note) or status.state.capitalize(),
+                    completed=finished or status.progress or 0,
+                    total=status.total,
+                    items=finished,
+                )
+            waited.wait(_REDRAW_EVERY)
 
-        drawing = threading.Thread(target=keep_drawing, name="wakeq-progress", daemon=True)
-        if not progress.disable:
+    with output.progress_bar("Running") as update:
+        drawing = threading.Thread(target=keep_drawing, args=[update], daemon=True)
+        if update:
             drawing.start()
         try:
             return job.wait(timeout)
@@ -96,7 +96,7 @@ def wait_with_progress(job: Job[Any], timeout: float | None = None) -> JobStatus
             return job.status()
         finally:
             waited.set()
-            if drawing.is_alive():
+            if update:
                 drawing.join(1)
 
 
@@ -131,7 +131,7 @@ def _named_job(name: str, id: str, *, needs_bus: bool) -> Iterator[Job[Any]]:
 def _print(job: Job[Any], status: JobStatus, as_json: bool) -> None:
     result = job.result(0) if status.state == "done" else None
     if as_json:
-        fields = {"result": orjson.Fragment(bytes(result))} if result else {}
+        fields = output.body_fields(bytes(result), None, name="result") if result else {}
         output.print_json(asdict(status) | fields)
         return
     output.say(f"id:       {status.id}")

@@ -1,15 +1,14 @@
 """Splits a stream of JSON into items, in bounded memory, keeping each item's text as written."""
 
-import codecs
-import io
 import json
 import re
 from collections.abc import Callable
 from typing import NoReturn
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from pubsub.codec import MAX_ITEM_BYTES, MAX_NESTING
+from wakeq.cli.decoding import BadInput, Read, decoded
 
 _LOOK_AHEAD = 4 * 1024 * 1024
 _LONGEST_TOKEN = 16
@@ -23,6 +22,7 @@ _LAYOUT = re.compile(r"\n[ \t\n]*")
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
 _LAST_COMMA = "no comma may come before a closing bracket"
 _NOT_FINITE = "JSON has no NaN or Infinity"
+_TOO_LARGE = "a number in it is so large that it would be read as infinity; put it in quotes"
 _CLEARER_MESSAGES = {
     "expected value": _NOT_FINITE,
     "invalid number": _NOT_FINITE,
@@ -37,31 +37,27 @@ _COMMON_MISTAKES = {
 }
 
 
-class BadInput(Exception):
-    """Says where the input is wrong, and why."""
-
-
-def open_text(read: Callable[[], bytes]) -> tuple[io.IncrementalNewlineDecoder, bytes]:
-    """A decoder for the input's encoding, and the first bytes, which were read to tell it."""
-    data = read()
-    while 0 < len(data) < 4 and not data.endswith(b"\n") and (more := read()):
-        data += more
-    decoder = codecs.getincrementaldecoder(json.detect_encoding(data))("surrogateescape")
-    return io.IncrementalNewlineDecoder(decoder, translate=True), data
+def check_json(body: bytes) -> None:
+    """Raises `ValueError` unless the parser that listeners use takes it, and every number in it."""
+    # That parser reads a number that is too large as infinity, which shows when it is written.
+    if b"Infinity" in (written := to_json(from_json(body, allow_inf_nan=False))):
+        try:
+            from_json(written, allow_inf_nan=False)
+        except ValueError:
+            raise ValueError(_TOO_LARGE) from None
 
 
 class JsonItems:
     """Reads one JSON array, or else values that each end a line (they may span several).
 
-    `read` gives the next bytes, and none at the end. `emit` gets the items in batches: all that
-    are complete are emitted before each `read`, and before `BadInput` is raised.
+    `emit` gets the items in batches: all that are complete are emitted before each `read`, and
+    before `BadInput` is raised.
     """
 
-    def __init__(self, read: Callable[[], bytes], emit: Callable[[list[bytes]], None]) -> None:
-        self._read, self._emit = read, emit
+    def __init__(self, read: Read, emit: Callable[[list[bytes]], None]) -> None:
+        self._texts, self._emit = decoded(read), emit
         self._text, self._at = "", 0
         self._lines_dropped = self._columns_dropped = 0
-        self._decoder: io.IncrementalNewlineDecoder | None = None
         self._ended = False
         self._ready: list[bytes] = []
         # Only a value's end is wanted, so its numbers are not converted.
@@ -154,7 +150,7 @@ class JsonItems:
         """As one line, if the parser that listeners use accepts it."""
         try:
             body = (_LAYOUT.sub("", item) if "\n" in item else item).encode()
-            from_json(body, allow_inf_nan=False)
+            check_json(body)
         except UnicodeEncodeError:
             self._refuse(None, "it is not UTF-8; save the file as UTF-8")
         except ValueError as error:
@@ -208,15 +204,10 @@ class JsonItems:
         self._text, self._at = "".join(parts), 0
 
     def _next_text(self) -> str:
-        if self._decoder:
-            data = self._read()
-        else:
-            self._decoder, data = open_text(self._read)
-        self._ended = not data
-        try:
-            return self._decoder.decode(data, self._ended) + "\n" * self._ended
-        except UnicodeDecodeError as error:
-            raise BadInput(f"The input is not valid {error.encoding}; save it as UTF-8") from None
+        """The input ends with a line break, whether or not it has one."""
+        text = next(self._texts, None)
+        self._ended = text is None
+        return "\n" if text is None else text
 
     def _emit_ready(self) -> None:
         if self._ready:

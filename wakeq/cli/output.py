@@ -2,9 +2,10 @@
 
 import base64
 import contextlib
+import functools
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -15,9 +16,11 @@ from triggers._runtime.text import printable
 
 if TYPE_CHECKING:  # Rich takes a tenth of a command's time, and JSON does not need it.
     from rich.console import Console
-    from rich.progress import Progress
     from rich.table import Table
     from rich.text import Text
+
+UpdateBar = Callable[..., None]
+"""Takes any of `completed`, `total`, `description` and `items`, by name."""
 
 _PREVIEW = 200
 _BEYOND_ASCII = re.compile(r"[^ -~]")
@@ -32,11 +35,17 @@ def console(*, stderr: bool = False) -> "Console":
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
 
 
-def progress_bar(*, hidden: bool = False) -> "Progress":
-    """Shown on standard error if that is a terminal. Each task has the field `items`."""
+@contextlib.contextmanager
+def progress_bar(
+    description: str, total: int | None = None, *, hidden: bool = False
+) -> Iterator[UpdateBar | None]:
+    """A bar on standard error, or None if that is not a terminal."""
+    if hidden or not sys.stderr.isatty():
+        yield None
+        return
     from rich import progress
 
-    return progress.Progress(
+    with progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.TaskProgressColumn(),
@@ -44,8 +53,8 @@ def progress_bar(*, hidden: bool = False) -> "Progress":
         progress.TimeElapsedColumn(),
         console=console(stderr=True),
         transient=True,
-        disable=hidden or not sys.stderr.isatty(),
-    )
+    ) as bar:
+        yield functools.partial(bar.update, bar.add_task(description, total=total, items=0))
 
 
 def say(line: str = "") -> None:
@@ -96,8 +105,10 @@ def preview(body: bytes, blob: str | None) -> str:
     return text if len(text) <= _PREVIEW else f"{text[:_PREVIEW]}..."
 
 
-def body_fields(body: bytes, blob: str | None, format: str = "wakeq") -> dict[str, object]:
-    """`item` is the body exactly as it was written; `text` takes its place if it is not JSON.
+def body_fields(
+    body: bytes, blob: str | None, format: str = "wakeq", *, name: str = "item"
+) -> dict[str, object]:
+    """The field `name` is the body exactly as it was written, or else `text` if it is not JSON.
 
     `base64` gives the exact bytes where text cannot.
     """
@@ -107,7 +118,7 @@ def body_fields(body: bytes, blob: str | None, format: str = "wakeq") -> dict[st
     if format not in ("text", "bytes"):
         with contextlib.suppress(ValueError):
             from_json(body, allow_inf_nan=False)
-            return fields | {"item": orjson.Fragment(body.translate(None, b"\r\n\t"))}
+            return fields | {name: orjson.Fragment(body.translate(None, b"\r\n\t"))}
     fields["text"] = text = text_of(body)
     if format == "bytes" or text.encode() != body:
         fields["base64"] = base64.b64encode(body).decode()

@@ -2,14 +2,11 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import AnyStr
 
 from pubsub.stores.base import MAX_MESSAGE_BYTES
-from wakeq.cli.json_items import BadInput, open_text
-
-Read = Callable[[], bytes]
-"""Gives the next bytes, and none at the end."""
+from wakeq.cli.decoding import BadInput, Read, decoded
 
 _UNDECODED = re.compile(r"[\ud800-\udfff]")
 _TOO_LONG = f"is too long: a message holds {MAX_MESSAGE_BYTES:,} bytes"
@@ -18,7 +15,7 @@ _TOO_LONG = f"is too long: a message holds {MAX_MESSAGE_BYTES:,} bytes"
 def text_lines(read: Read, emit: Callable[[list[str]], None]) -> None:
     """Each line that is not blank. All that are complete are emitted before the next `read`."""
     number, unfinished = 0, ""
-    for text in itertools.chain(_decoded(read), ["\n"]):
+    for text in itertools.chain(decoded(read), ["\n"]):
         *lines, unfinished = (unfinished + text).split("\n")
         ready = []
         try:
@@ -34,7 +31,7 @@ def text_lines(read: Read, emit: Callable[[list[str]], None]) -> None:
 
 def whole_text(read: Read, emit: Callable[[list[str]], None]) -> None:
     whole = ""
-    for text in _decoded(read):
+    for text in decoded(read):
         whole = _checked(whole + text, "The input")
     emit([_not_empty(whole)])
 
@@ -45,18 +42,6 @@ def whole_bytes(read: Read, emit: Callable[[list[bytes]], None]) -> None:
         if len(whole := whole + data) > MAX_MESSAGE_BYTES:
             raise BadInput(f"The input {_TOO_LONG}, after base64")
     emit([_not_empty(whole)])
-
-
-def _decoded(read: Read) -> Iterator[str]:
-    """Every line ends in LF, since a message cannot carry a CR."""
-    decoder, data = open_text(read)
-    try:
-        while data:
-            yield decoder.decode(data)
-            data = read()
-        yield decoder.decode(b"", True)
-    except UnicodeDecodeError as error:
-        raise BadInput(f"The input is not valid {error.encoding}; save it as UTF-8") from None
 
 
 def _checked(text: str, where: str) -> str:

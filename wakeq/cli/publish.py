@@ -26,9 +26,10 @@ from pubsub.topics import NoSubscribers, Subscriber, Topic
 from triggers import ConfigurationError
 from triggers._runtime.text import counted
 from wakeq.cli import output
+from wakeq.cli.decoding import BadInput, Read
 from wakeq.cli.job import exit_for, summary, wait_with_progress
-from wakeq.cli.json_items import BadInput, JsonItems
-from wakeq.cli.plain_items import Read, text_lines, whole_bytes, whole_text
+from wakeq.cli.json_items import JsonItems
+from wakeq.cli.plain_items import text_lines, whole_bytes, whole_text
 from wakeq.cli.shared import (
     FIRST_ANSWER,
     AsJson,
@@ -51,7 +52,6 @@ _CHUNK = 256 * 1024
 _PAUSE = 0.1
 _STDIN = Path("-")
 _TIME_EXAMPLE = "2030-01-31T09:00+01:00"
-
 
 Split = Callable[[Read, Callable[[list[Any]], None], Path], None]
 """Reads one file, and emits its items in batches."""
@@ -121,18 +121,14 @@ def publish(
     if wait and (isinstance(queue, Topic) or format is not Format.WAKEQ):
         raise typer.BadParameter("--wait needs a queue or a subscriber, with the default --format")
     stored, error, job_id = 0, None, new_id() if wait else None
-    with Publisher() as publisher, output.progress_bar(hidden=typed) as progress:
-        bar = progress.add_task(label(queue), total=size or None, items=0)
-
-        def advance(items: int) -> None:
-            so_far = progress.tasks[0].fields["items"] + items
-            progress.update(bar, completed=reader.bytes_read, items=so_far)
+    bar = output.progress_bar(label(queue), size or None, hidden=typed)
+    with Publisher() as publisher, bar as update_bar:
 
         def interrupt(number: int, frame: object) -> None:
             reader.interrupted = True
             signal.signal(number, signal.SIG_DFL)
 
-        reader = InputReader(paths, split, skip=skip, advance=advance)
+        reader = _InputReader(paths, split, skip, update_bar)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, interrupt)
         try:
@@ -267,7 +263,7 @@ def _parse_headers(pairs: list[str], format: Format) -> Headers:
 
 
 def _problem(
-    reader: "InputReader", error: PublishError | None, queue: Queue[Any], stored: int, skip: int
+    reader: "_InputReader", error: PublishError | None, queue: Queue[Any], stored: int, skip: int
 ) -> str | None:
     """What stopped the load, what is stored, and how to go on."""
     so_far = f"Stored {counted(stored, 'item')} in {_kind(queue)} {label(queue)!r}"
@@ -327,7 +323,7 @@ def notify(
                 publisher.notify(each, payload_size=items)
             except NotAnnounced as error:
                 raise CommandError(_no_trigger(error)) from None
-            report(False, f"Sent a trigger for queue {label(each)!r}")
+            report(as_json=False, sentence=f"Sent a trigger for queue {label(each)!r}")
 
 
 def _size_of(path: Path) -> int:
@@ -355,19 +351,19 @@ def _existing_shards(name: str) -> int | None:
             return None
 
 
-class InputReader:
+class _InputReader:
     """Reads the files' items on a thread, and gives them in bursts that end when the input pauses.
 
     Each burst is one `publish_many`, so a failure is reported without waiting for more input.
     """
 
     def __init__(
-        self, paths: list[Path], split: Split, *, skip: int, advance: Callable[[int], None]
+        self, paths: list[Path], split: Split, skip: int, update_bar: output.UpdateBar | None
     ) -> None:
-        self._paths, self._split, self._to_skip, self._on_progress = paths, split, skip, advance
+        self._paths, self._split, self._to_skip, self._update_bar = paths, split, skip, update_bar
         self._batches: queue.Queue[list[Any] | Exception | None] = queue.Queue(2)
         self._batch: list[Any] = []
-        self.bytes_read = self.items_given = 0
+        self._bytes_read = self.items_given = 0
         self.ended = self.interrupted = False
         self.failure: Exception | None = None
         threading.Thread(target=self._read_items, name="wakeq-reader", daemon=True).start()
@@ -384,7 +380,8 @@ class InputReader:
                     return
                 self.items_given += 1
                 yield item
-            self._on_progress(len(self._batch))
+            if self._update_bar:
+                self._update_bar(completed=self._bytes_read, items=self.items_given)
             if not self._fetch():
                 return
 
@@ -412,7 +409,7 @@ class InputReader:
     def _read_file(self, path: Path) -> None:
         def read() -> bytes:
             data = file.read(_CHUNK)
-            self.bytes_read += len(data)
+            self._bytes_read += len(data)
             return data
 
         try:
