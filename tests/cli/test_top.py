@@ -117,3 +117,9 @@ def test_once_counts_a_listeners_queues(embedded, write_worker, queue_name):
         publisher.publish_many(Queue(queue_name), range(1200))
     assert wakeq_json("top", "worker:app", "--once")["queues"][0]["items"] == 1200
     assert "1,200" in wakeq("top", queue_name, "--once").stdout
+
+
+def test_an_apps_queue_that_is_yet_to_be_created_counts_as_empty(embedded, write_worker):
+    write_worker()
+    wakeq("publish", "another", stdin="1")
+    assert wakeq_json("top", "worker:app", "--once")["queues"][0]["items"] == 0

@@ -75,7 +75,7 @@ def top(
     found = [each for queue in named for each in _with_subscribers(queue, settings)]
     queues = {queue.name: queue for queue in found + declared}
     if once:
-        asyncio.run(_print_once(settings, queues, as_json))
+        asyncio.run(_print_once(settings, queues, declared, as_json))
     else:
         view = TopView(settings, queues, as_json=as_json)
         run_until_signalled(view.serve, view.stop)
@@ -100,9 +100,18 @@ def _names(name: str, queues: dict[str, Queue[Any]]) -> dict[str, Any]:
     return {"queue": name}
 
 
-async def _print_once(settings: Settings, queues: dict[str, Queue[Any]], as_json: bool) -> None:
+async def _print_once(
+    settings: Settings, queues: dict[str, Queue[Any]], declared: list[Queue[Any]], as_json: bool
+) -> None:
+    async def depth_of(queue: Queue[Any]) -> Depth:
+        # An app's own queue is not misspelt, though it may have yet to be created.
+        if not await admin.shards(queue, patience=FIRST_ANSWER) and queue not in declared:
+            scheduled = await admin.scheduled(queue, 1) if settings.records else None
+            require_scheduled(label(queue), scheduled)
+        return await admin.depth(queue)
+
     async with AsyncAdmin(storage=settings.storage, bus="none", records=settings.records) as admin:
-        depths = await all_of([_depth_of_existing(admin, q, settings) for q in queues.values()])
+        depths = await all_of([depth_of(queue) for queue in queues.values()])
     rows = [
         _names(name, queues) | asdict(depth) for name, depth in zip(queues, depths, strict=True)
     ]
@@ -115,13 +124,6 @@ async def _print_once(settings: Settings, queues: dict[str, Queue[Any]], as_json
 def _depth_cells(row: dict[str, Any]) -> list[Any]:
     name = row.get("subscriber", row["queue"]) + (" (paused)" if row.get("paused") else "")
     return [name, *(row.get(figure, "?") for figure in _FIGURES)]
-
-
-async def _depth_of_existing(admin: AsyncAdmin, queue: Queue[Any], settings: Settings) -> Depth:
-    if not await admin.shards(queue, patience=FIRST_ANSWER):
-        scheduled = await admin.scheduled(queue, 1) if settings.records else None
-        require_scheduled(label(queue), scheduled)
-    return await admin.depth(queue)
 
 
 class TopView:
