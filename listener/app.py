@@ -258,7 +258,7 @@ class Listener:
 
         async def serve() -> None:
             asyncio.get_running_loop().set_task_factory(create_task_that_cannot_exit)
-            await self._serve(self.describe().read_settings, lambda error: None, until_empty)
+            await self._serve(until_empty)
 
         run_until_signalled(serve, self.stop)
 
@@ -269,7 +269,7 @@ class Listener:
         """
         self._check_not_running()
         try:
-            await self._serve(self.describe().read_settings, lambda error: None, until_empty)
+            await self._serve(until_empty)
         except Exception as error:
             # This is often a task that nobody awaits until the program ends.
             trace = None if isinstance(error, WakeqError) else error
@@ -278,15 +278,18 @@ class Listener:
 
     async def serve_with(self, settings: Settings, on_handler_error: OnError) -> None:
         """`serve` for the test kit, which brings its own storage and hears of each failure."""
-        await self._serve(lambda: settings, on_handler_error, until_empty=False)
+        await self._serve(False, settings, on_handler_error)
 
     async def _serve(
-        self, read_settings: Callable[[], Settings], on_handler_error: OnError, until_empty: bool
+        self,
+        until_empty: bool,
+        settings: Settings | None = None,
+        on_handler_error: OnError = lambda error: None,
     ) -> None:
         self._check_not_running()
         self._error = None
         try:
-            settings = read_settings()
+            settings = settings or self.describe().read_settings()
             self.describe().check()
             self._service = service = Service(self._plan, settings, on_handler_error)
             if self._stop_on_start:
@@ -316,11 +319,10 @@ class Listener:
 
     def describe(self) -> Description:
         """What has been declared so far, for tools such as the command line and the agent."""
-        plan, event_types = self._plan, tuple(self.events.types())
+        plan = self._plan
         return Description(
             tuple(queue.describe() for queue in self.queues),
-            event_types,
-            bool(plan.queues or event_types or plan.startup_hooks),
+            bool(plan.queues or self.events.types() or plan.startup_hooks),
             plan.shutdown_timeout,
             self._subscription,
             self._options.copy(),

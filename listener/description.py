@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pydantic import BaseModel
-
 from listener.options import HandlerOptions
 from listener.schedules import Cron
 from pubsub.queue import Queue
@@ -22,15 +20,13 @@ class QueueDescription:
     items_per_call: int
     """The size of a batch, or 1."""
     cron: Cron | None = None
-    """Its schedule, if it was declared with `app.cron`. Give `cron.schedule` to an `Alarm`."""
+    """Its schedule, if it was declared with `app.cron`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Description:
     queues: tuple[QueueDescription, ...]
     """Those that have a handler or an observer."""
-    event_types: tuple[type[BaseModel], ...]
-    """What `app.events` observes."""
     has_work: bool
     shutdown_timeout: float
     subscription: str | None

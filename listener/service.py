@@ -213,19 +213,19 @@ class Service:
 
     def _follow_plan(self) -> None:
         if not self._started or self.lifecycle.stopping:
-            return None
+            return
         for name, plan in list(self._plan.queues.items()):
             try:
                 if name not in self.consumers and plan.has_consumer:
                     self._start_consumer(plan)
             except Exception as error:
-                return self.lifecycle.fail(error)
+                self.lifecycle.fail(error)
+                return
             if consumer := self.consumers.get(name):
                 consumer.watcher.room_changed()
                 if plan.first_workers:
                     consumer.watcher.wake(plan.first_workers)
                     plan.first_workers = 0
-        return None
 
     def _start_consumer(self, plan: QueuePlan) -> None:
         connection, name, on_error = self._connection, plan.queue.name, self.lifecycle.fail

@@ -17,7 +17,7 @@ from triggers.errors import WakeqError
 Task = Callable[..., object]
 Dispatcher = Callable[[Callable[[], None]], object]
 
-MAX_BATCH = 1024
+_MAX_BATCH = 1024
 
 
 class FiberClosed(WakeqError):
@@ -261,7 +261,7 @@ class Fiber:
     def _batch_steps(self) -> Iterator[None]:
         """One step for each task of the batch. Tasks enqueued later wait for the next batch."""
         waiting = len(self._tasks)
-        return repeat(None, waiting if waiting < MAX_BATCH else MAX_BATCH)
+        return repeat(None, waiting if waiting < _MAX_BATCH else _MAX_BATCH)
 
     def _run_tasks(self, steps: Iterator[None]) -> Coroutine[Any, Any, object] | None:
         """Run one task for each step. Stop at a pause, or to return a task's coroutine."""

@@ -54,7 +54,7 @@ class Harness:
         deliver_twice: bool = False,
         raise_errors: bool = True,
         start: datetime | None = None,
-    ):
+    ) -> None:
         if start is not None and not (isinstance(start, datetime) and start.tzinfo):
             raise ValueError(f"start must be a datetime with a time zone, not {start!r}")
         self._app, self._raise_errors = app, raise_errors

@@ -1,13 +1,15 @@
 """Memory storage that remembers what was put in it, and can store it twice."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from pubsub.dead_letters import read_leniently
 from pubsub.keys import messages_written
 from pubsub.stores.base import BlobStore, Message, QueueStore, RecordStore, Write
 from pubsub.stores.embedded import MemoryStorage
 from triggers._runtime.clock import wall_time
+
+S = TypeVar("S")
 
 
 class _Overlay:
@@ -19,6 +21,10 @@ class _Overlay:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._store, name)
+
+
+def _replacing(store: S, **methods: object) -> S:
+    return cast(S, _Overlay(store, **methods))
 
 
 class RecordingStorage:
@@ -40,9 +46,7 @@ class RecordingStorage:
         async def keep(name: str) -> None:
             """The log, or a second delivery, may need the blob."""
 
-        return cast(QueueStore, _Overlay(store, put=put)), cast(
-            BlobStore, _Overlay(blobs, delete=keep)
-        )
+        return _replacing(store, put=put), _replacing(blobs, delete=keep)
 
     def connect_records(self, *, create: bool = True) -> RecordStore:
         records, (store, _) = self._memory.connect_records(create=create), self._memory.connect()
@@ -55,7 +59,7 @@ class RecordingStorage:
                     await store.put(queue, text)
             return versions
 
-        return cast(RecordStore, _Overlay(records, commit=commit))
+        return _replacing(records, commit=commit)
 
     def _record(self, queue: str, message_id: str, text: str) -> bool:
         """Gives whether its items must be stored a second time."""

@@ -158,7 +158,7 @@ def _reporting_failures() -> Iterator[None]:
         sys.exit("wakeq: Stopped; nothing was changed")
     except Exception as error:
         from triggers._runtime.text import printable
-        from triggers.errors import Unavailable, WakeqError
+        from triggers.errors import Unavailable, WakeqError, hide_secrets
 
         if isinstance(error, typer.TyperException):
             text, code = f"{error.format_message()} (see --help)", error.exit_code
@@ -168,6 +168,5 @@ def _reporting_failures() -> Iterator[None]:
             text, code = str(error), 1
         else:
             raise
-        without_keys = str(WakeqError(text))
-        print(f"wakeq: {printable(without_keys)}", file=sys.stderr)
+        print(f"wakeq: {printable(hide_secrets(text))}", file=sys.stderr)
         sys.exit(code)

@@ -1,12 +1,13 @@
 """`wakeq demo`: starts a listener and a publisher, and narrates what the listener does.
 
-Both are child processes that run this file. Each ends when its standard input does, and the
-listener prints its state as JSON Lines.
+Both are child processes that run this file, and so is the shop of `--ui`. Each ends when its
+standard input does, and the listener prints its state as JSON Lines.
 """
 
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -59,6 +60,8 @@ def demo(
     until it is interrupted.
     """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for name in [name for name in os.environ if name.startswith("WAKEQ_")]:
+        del os.environ[name]
     if ui:
         if as_json:
             raise typer.BadParameter("--ui prints no JSON; give one or the other")
@@ -78,8 +81,6 @@ def demo(
 
 
 def _serve_shop(port: int) -> None:
-    for name in [name for name in os.environ if name.startswith("WAKEQ_")]:
-        del os.environ[name]
     start_logging(None)
     with (
         tempfile.TemporaryDirectory(prefix="wakeq-demo-") as folder,
@@ -92,12 +93,9 @@ def _serve_shop(port: int) -> None:
 
 @contextlib.contextmanager
 def _process(role: str, folder: str) -> Iterator["subprocess.Popen[bytes]"]:
-    env = {name: value for name, value in os.environ.items() if not name.startswith("WAKEQ_")}
     command = [sys.executable, "-P", "-m", "wakeq.cli.demo", role, folder]
     pipe = subprocess.PIPE
-    with subprocess.Popen(
-        command, stdin=pipe, stdout=pipe, env=env, start_new_session=True
-    ) as child:
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True) as child:
         try:
             yield child
         finally:
@@ -232,12 +230,21 @@ def _run_listener(folder: str) -> None:
             )
             time.sleep(_REPORT_EVERY)
 
+    _run_until_input_ends(app, beside=report_state)
+
+
+def _run_shop(folder: str) -> None:
+    logging.disable()  # Its failures are meant, and the dashboard shows them.
+    _run_until_input_ends(demo_shop.make_app(folder), beside=lambda: demo_shop.take_orders(folder))
+
+
+def _run_until_input_ends(app: Listener, *, beside: Callable[[], None]) -> None:
     def stop_at_end_of_input() -> None:
         sys.stdin.read()
         app.stop()
 
-    threading.Thread(target=report_state, daemon=True).start()
-    threading.Thread(target=stop_at_end_of_input).start()
+    for work in beside, stop_at_end_of_input:
+        threading.Thread(target=work, daemon=True).start()
     app.run()
 
 
@@ -258,5 +265,5 @@ def _run_publisher(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    roles = {"listener": _run_listener, "publisher": _run_publisher, "shop": demo_shop.run}
+    roles = {"listener": _run_listener, "publisher": _run_publisher, "shop": _run_shop}
     roles[sys.argv[1]](sys.argv[2])

@@ -3,10 +3,7 @@
 import asyncio
 import contextlib
 import itertools
-import logging
 import random
-import sys
-import threading
 import time
 from datetime import datetime, timedelta
 
@@ -65,21 +62,7 @@ def _add_vat(order: Order) -> int:
     return round(order.cents * (1 + _COUNTRIES[order.country]["vat_rate"]))
 
 
-def run(folder: str) -> None:
-    """Publish and handle orders until standard input ends."""
-    logging.disable()  # Its failures are meant, and the dashboard shows them.
-    app = make_app(folder)
-
-    def stop_at_end_of_input() -> None:
-        sys.stdin.read()
-        app.stop()
-
-    threading.Thread(target=_take_orders, args=[folder], daemon=True).start()
-    threading.Thread(target=stop_at_end_of_input, daemon=True).start()
-    app.run()
-
-
-def _take_orders(folder: str) -> None:
+def take_orders(folder: str) -> None:
     dice, numbers = random.Random(1), itertools.count(1001)
 
     def new_orders(count: int) -> list[Order]:

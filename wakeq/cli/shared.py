@@ -17,6 +17,7 @@ from pubsub.codec import RawJson
 from pubsub.queue import Queue
 from pubsub.stores.base import Storage
 from pubsub.stores.embedded import FolderStorage
+from pubsub.stores.sqlite.database import FILE_NAME
 from pubsub.topics import Subscriber, Topic
 from triggers.errors import WakeqError
 from wakeq._import_names import check_import_names
@@ -156,8 +157,6 @@ def require_scheduled(name: str, scheduled: "Scheduled | None") -> None:
 
 def require_store(storage: Storage) -> None:
     """Refuse a folder that has no store, since opening a mistyped one would create it."""
-    from pubsub.stores.sqlite.database import FILE_NAME
-
     if isinstance(storage, FolderStorage) and not (storage.folder / FILE_NAME).exists():
         raise CommandError(f"There are no queues in {storage.folder}; check WAKEQ_STORAGE")
 

@@ -73,8 +73,8 @@ def remove(
     with _admin() as admin:
         depth = admin.depth(subscriber)
         held = f"{counted(depth.items, 'item')} and {counted(depth.dead_letters, 'dead letter')}"
-        fate = "be deleted" if purge else "stay in its queue"
-        confirm(f"Remove subscriber {name!r}? Its {held} will {fate}.", yes)
+        outcome = "be deleted" if purge else "stay in its queue"
+        confirm(f"Remove subscriber {name!r}? Its {held} will {outcome}.", yes)
         if not admin.remove_subscriber(subscriber) and not (purge and admin.shards(subscriber)):
             raise no_queue(name)
         if purge:

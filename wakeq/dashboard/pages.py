@@ -14,8 +14,6 @@ from wakeq.dashboard.render import Paged, render, url
 from wakeq.dashboard.state import QueueView, Reading, State
 from wakeq.dashboard.text import why_not_editable
 
-ROWS = MAX_MESSAGES_PER_READ
-
 
 def overview(request: Request, state: State) -> Response:
     queues = sorted(state.queues.values(), key=lambda each: (each.topic, each.short_name))
@@ -35,10 +33,12 @@ def all_dead_letters(request: Request, state: State) -> Response:
 def queue(request: Request, state: State) -> Response:
     view = named_queue(request, state)
     admin, has_records = state.admin, bool(state.connection.records)
-    waiting = view.read("waiting", lambda: admin.peek(view.queue, ROWS))
+    waiting = view.read("waiting", lambda: admin.peek(view.queue, MAX_MESSAGES_PER_READ))
     scheduled = keys = None
     if has_records:
-        scheduled = view.read("scheduled", lambda: admin.scheduled(view.queue, ROWS))
+        scheduled = view.read(
+            "scheduled", lambda: admin.scheduled(view.queue, MAX_MESSAGES_PER_READ)
+        )
         if view.queue.key or (view.depth and view.depth.keys):
             keys = view.read("keys", lambda: admin.busiest_keys(view.queue))
     return render(request, "queue", view=view, waiting=waiting, scheduled=scheduled, keys=keys)

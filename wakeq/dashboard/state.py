@@ -22,10 +22,9 @@ from triggers._runtime.clock import monotonic
 from triggers._runtime.log import get_logger
 from triggers._runtime.tasks import Signal, Tasks, all_of
 from triggers._runtime.text import describe, printable
-from triggers.errors import Unavailable, WakeqError
+from triggers.errors import Unavailable, WakeqError, hide_secrets
 from wakeq.dashboard.history import Chart, History
 from wakeq.dashboard.letters import Listing
-from wakeq.dashboard.text import without_keys
 from wakeq.monitor import AccountMonitor
 
 log = get_logger("wakeq.dashboard")
@@ -279,7 +278,7 @@ class QueueView:
             self.reload()
             self._state.changed.notify()
 
-        subject = f"Queue {self.name!r}: {printable(without_keys(operation.title))}"
+        subject = f"Queue {self.name!r}: {printable(hide_secrets(operation.title))}"
         log.warning("%s: asked for by %s", subject, who)
         self._operations = [each for each in self._operations if each.running] + [operation]
         self._state.tasks.spawn(run())

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 from pubsub import Queue
 from pubsub.codec import CODEC_TAG
 from triggers._runtime.text import counted, printable
-from triggers.errors import WakeqError
+from triggers.errors import hide_secrets
 
 LONGEST_ITEM = 256 * 1024
 """In bytes. Of a longer item, only the start is shown."""
@@ -20,13 +20,9 @@ _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[{}\[\],:]|[^\s{}\[
 _UNITS = [(86400, "day"), (3600, "hour"), (60, "minute")]
 
 
-def without_keys(text: str) -> str:
-    return str(WakeqError(text))
-
-
 def visible(text: str) -> str:
     """Hide keys, and spell out controls, which could reorder or hide what is around them."""
-    return re.sub(r"[^\n\t]+", lambda line: printable(line[0]), without_keys(text))
+    return re.sub(r"[^\n\t]+", lambda line: printable(line[0]), hide_secrets(text))
 
 
 def relative(moment: datetime) -> str:
@@ -65,7 +61,7 @@ def why_not_editable(body: bytes, queue: Queue[Any]) -> str:
         return "It is not stored as text."
     if "\0" in text or (queue.format == "text" and "\r" in text):
         return "It has characters that a browser would change."
-    if without_keys(text) != text:
+    if hide_secrets(text) != text:
         return "It holds a key, which no page shows."
     return ""
 
