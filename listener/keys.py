@@ -22,8 +22,9 @@ from typing import Any, NamedTuple
 
 from listener import telemetry
 from listener.admission import CRASHED, NO_BLOB
-from listener.consumer import Consumer, LeasedMessage
+from listener.consumer import Consumer
 from listener.features import Leased, MessageFeature, QueueFeature
+from listener.leased_message import LeasedMessage
 from listener.options import HandlerOptions
 from listener.policies import take_newest
 from listener.rules import turns

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import orjson
 
-from listener.consumer import LeasedMessage
+from listener.leased_message import LeasedMessage
 from listener.rules import outcome
 from pubsub import Queue
 from pubsub.errors import PublishError

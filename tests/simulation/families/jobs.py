@@ -15,7 +15,7 @@ from typing import ClassVar
 
 from listener import Defer, Delivery, Listener, Reject, Retry
 from listener import jobs as listener_jobs
-from listener.consumer import LeasedMessage
+from listener.leased_message import LeasedMessage
 from pubsub import AsyncAdmin, PublishError, Queue, wire
 from pubsub.errors import JobCancelled, JobFailed, JobNotFound
 from pubsub.jobs import publisher as jobs_publisher

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from listener import Defer, Listener, Reject, Retry
 from listener import keys as taking
-from listener.consumer import LeasedMessage
+from listener.leased_message import LeasedMessage
 from listener.rules import turns
 from listener.rules.outcome import Action
 from pubsub import PublishError, Queue, keys

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from listener.consumer import LeasedMessage
+from listener.leased_message import LeasedMessage
 from listener.rules import outcome
 from tests.simulation.faults import PAUSES, Fault
 from tests.simulation.items.programs import ItemFamily

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from typing import ClassVar
 
-from listener.consumer import LeasedMessage
+from listener.leased_message import LeasedMessage
 from listener.rules.wake import Wake
 from listener.watcher import QueueWatcher
 from pubsub.publisher import AsyncPublisher
