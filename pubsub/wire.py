@@ -5,7 +5,6 @@ import codecs
 import functools
 import math
 import re
-import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from decimal import Decimal
@@ -13,6 +12,7 @@ from itertools import pairwise
 from typing import Annotated, Any, Literal, Required
 
 import orjson
+from isal import isal_zlib
 from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
 from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
@@ -276,7 +276,7 @@ def encode(pack: Pack) -> str | None:
         text = content.decode(errors="replace")
         if not (_UNSAFE_IN_XML.search(text) or "\ufffd" in text or text[-1].isspace()):
             return f"wakeq:{version}:text:{text}"
-    return f"wakeq:{version}:zlib:{base64.b64encode(zlib.compress(content, 1)).decode()}"
+    return f"wakeq:{version}:zlib:{base64.b64encode(isal_zlib.compress(content)).decode()}"
 
 
 def _as_runs(positions: Sequence[int]) -> list[list[int]]:
@@ -473,10 +473,10 @@ def _is_intact(number: float, written: bytes, queue: Queue[Any] | None) -> bool:
 
 
 def _inflate(payload: str) -> bytes:
-    inflater = zlib.decompressobj()
+    inflater = isal_zlib.decompressobj()
     try:
         content = inflater.decompress(base64.b64decode(payload), MAX_UNPACKED_BYTES + 1)
-    except (ValueError, zlib.error) as error:
+    except (ValueError, isal_zlib.error) as error:  # type: ignore[misc]  # Its stub is wrong.
         raise Unreadable(f"the pack is damaged: {describe(error)}") from None
     if len(content) > MAX_UNPACKED_BYTES:
         raise Unreadable(f"the pack unpacks to more than {MAX_UNPACKED_BYTES:,} bytes")
@@ -514,18 +514,15 @@ def _unpack(content: bytes, version: int) -> Pack:
         pack = Pack(**fields, headers=headers, unknown=_unknown_fields(others))
         if version > 1 and (job := others.get("job")):
             pack.job, pack.positions = job, _from_runs(others.get("positions") or [], len(pack))
-    if pack.history and len(pack.history) != len(pack):
+    items = len(pack.ids)
+    if pack.history and len(pack.history) != items:
         pack.history = None  # It only explains the items, so it must not cost them their run.
     if pack.blob:
         count = 1
     else:
-        pack.bodies = [rest] if len(pack) == 1 else rest.split(b"\n")
+        pack.bodies = [rest] if items == 1 else rest.split(b"\n")
         count = len(pack.bodies)
-    if (
-        count != len(pack)
-        or (pack.bare and count > 1)
-        or (pack.headers and len(pack.headers) != count)
-    ):
+    if count != items or (pack.bare and count > 1) or (pack.headers and len(pack.headers) != count):
         raise Unreadable(f"the pack has {count} items, and its first line does not match")
     return pack
 
