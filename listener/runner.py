@@ -42,6 +42,8 @@ class Runner:
         self.waiting: deque[Entry] = deque()
         self.set_policy(self._choose_policy())
         self.busy_slots = self.finished = 0
+        self._spare_slots = 0
+        """Busy slots that get a task only once another waits. Quick calls need just one."""
         self.overruns = 0
         """Threads that are still running a `def` handler past its timeout."""
         self.on_overrun: Callable[[Progress, asyncio.Future[None]], None] | None = None
@@ -76,8 +78,9 @@ class Runner:
             self._release_all()
         elif not self.paused:
             self._slice_ends = self._loop.time() + _TIME_SLICE
-            for _ in range(self.policy.calls_ready(self._concurrency - self.busy_slots)):
-                self.busy_slots += 1
+            if slots := self.policy.calls_ready(self._concurrency - self.busy_slots):
+                self.busy_slots += slots
+                self._spare_slots += slots - 1
                 self._slots.spawn(self._run_slot())
 
     def release(self, most: float, piece_size: Callable[[int], int]) -> None:
@@ -120,14 +123,21 @@ class Runner:
         self.policy.unblock_all()
         self.release(math.inf, lambda items: items)
 
+    def _start_spare_slots(self) -> None:
+        for _ in range(self._spare_slots):
+            self._slots.spawn(self._run_slot())
+        self._spare_slots = 0
+
     async def _run_slot(self) -> None:
         try:
             if self._chain.wants_thread:
+                self._start_spare_slots()
                 await self._loop.run_in_executor(self._chain.pool, self._run_on_thread)
             else:
                 await self._run_on_loop()
         finally:
-            self.busy_slots -= 1
+            self.busy_slots -= 1 + self._spare_slots
+            self._spare_slots = 0
         self.start_slots()
         self._on_room()
 
@@ -165,6 +175,8 @@ class Runner:
                 if run.items and (rest := context.run(chain.start, run)):
                     steps = rest.__await__()
                     if (awaited := context.run(next, steps, _ENDED)) is not _ENDED:
+                        if self._spare_slots:
+                            self._start_spare_slots()
                         await resume_in_context(context, steps, awaited)
             except BaseException as error:
                 self._record_failure(run, error, on_loop=True)
