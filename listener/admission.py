@@ -89,12 +89,15 @@ class Admission:
 
     def admit(self, message: Candidate) -> None:
         action, progress = message.triage(), message.progress
-        is_bare_suspect = message.is_bare and action is not Action.RUN
+        is_ordinary = action is Action.RUN
+        is_bare_suspect = message.is_bare and not is_ordinary
         if self._options.retry_for is not None:
             time_left = outcome.retry_time_left(progress.pack, self._options, wall_time())
             progress.is_overdue = not time_left
         self._last_bare_suspect = message if is_bare_suspect else None
-        if action is Action.DEAD:
+        if is_ordinary and self._is_open and not (message.needs_preparing or self._must_wait()):
+            self._runner.add(progress)
+        elif action is Action.DEAD:
             progress.finish_unrun(Failure(CRASHED, final=True, ran=False))
         elif action is Action.SPLIT:
             progress.finish_unrun(Release(math.ceil(progress.size / outcome.WIDEST_SPLIT)))
@@ -108,11 +111,9 @@ class Admission:
         elif action is Action.RUN_AS_SUSPECT:
             self.waiting_suspects[message] = None
             self._tasks.spawn(self._run_suspect(message))
-        elif action is Action.NOTE_AND_RUN or message.needs_preparing or self._must_wait():
+        else:
             self.preparing[message] = None
             self._tasks.spawn(self._prepare_and_run(message, action))
-        else:
-            self._runner.add(progress)
 
     def most_to_read(self, batch_size: int, *, is_reading: bool) -> int:
         """If a bare suspect crashes, every bare message leased beside it loses an attempt."""
@@ -133,7 +134,8 @@ class Admission:
 
     def on_lease_ended(self, message: Candidate) -> None:
         self._blob_bytes.pop(message, None)
-        self._release_unstarted(message)
+        if self.preparing or self.waiting_suspects:
+            self._release_unstarted(message)
 
     def close(self) -> None:
         """Release what has not reached the runner, and all that comes until `open` is called."""

@@ -9,9 +9,10 @@
 """
 
 import asyncio
+import contextlib
 import math
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection
 from contextvars import copy_context
 
 from listener import telemetry
@@ -94,6 +95,9 @@ class Consumer(Reader):
         )
         self._bytes = self.settling = self.reads_with_work = 0
         self._with_news: deque[Progress] = deque()
+        self._to_delete: defaultdict[int, dict[LeasedMessage, str]] = defaultdict(dict)
+        """For each shard, messages that have succeeded, with their receipts."""
+        self._is_deleting = False
         self._last_read_at, self._save_is_due = 0.0, False
         self._ticking = self._stopping = self._saw_newer_format = self._skipping = False
 
@@ -128,7 +132,8 @@ class Consumer(Reader):
             self.prefetch.requested -= limit
             self.watcher.room_changed()
             self._read_ended.notify()
-        taken = [leased for one in messages if (leased := self._take(shard, one, asked_at))]
+        now = wall_time()
+        taken = [leased for one in messages if (leased := self._take(shard, one, asked_at, now))]
         self._skipping = bool(messages) and not taken
         if not taken:
             return Found.NOT_FOR_US if messages else Found.NOTHING
@@ -187,7 +192,10 @@ class Consumer(Reader):
         in_flight = InFlight(startable, blocked, messages, self.settling, self._bytes)
         return min(most, self.prefetch.read_limit(in_flight))
 
-    def _take(self, shard: int, message: Message, asked_at: float) -> LeasedMessage | None:
+    def _take(
+        self, shard: int, message: Message, asked_at: float, now: float
+    ) -> LeasedMessage | None:
+        """`asked_at` is on the monotonic clock, and `now` on the wall clock."""
         unreadable = None
         try:
             pack = wire.decode(message, self.queue)
@@ -208,7 +216,7 @@ class Consumer(Reader):
             leased.progress.finish_unrun(Failure(str(unreadable), final=True, ran=False))
         else:
             if not (pack.attempts or pack.turns):
-                telemetry.record_latency(self.queue.name, wall_time() - pack.enqueued - pack.delay)
+                telemetry.record_latency(self.queue.name, now - pack.enqueued - pack.delay)
             if pack.bare and self.queue.format == "wakeq" and wire.is_bare(message):
                 pack.bare = None  # Its dead letter is redriven in a pack, which keeps its id.
             self._admission.admit(leased)
@@ -261,10 +269,33 @@ class Consumer(Reader):
     def _save_news(self) -> None:
         self._save_is_due = False
         for _ in range(len(self._with_news)):
-            if message := self.leased.get(self._with_news.popleft()):
+            if not (message := self.leased.get(self._with_news.popleft())):
+                continue
+            if self.client.deletes_many and (receipt := message.begin_plain_delete()):
+                self._to_delete[message.shard][message] = receipt
+                self.settling += 1
+            else:
                 message.save()
+        if self._to_delete and not self._is_deleting:
+            self._is_deleting = True
+            self.requests.spawn(self._delete_together())
         self._message_ended.notify()
         self._room_changed()
+
+    async def _delete_together(self) -> None:
+        """Messages that finish during one call share the next, and need no task of their own."""
+        while self._to_delete:
+            shard = next(iter(self._to_delete))
+            batch = self._to_delete.pop(shard)
+            deleted: Collection[str] = ()
+            # Those that are not deleted try again one by one, which also reports the error.
+            with contextlib.suppress(Exception):
+                receipts = {message.id: receipt for message, receipt in batch.items()}
+                deleted = await self.client.delete_many(shard, receipts)
+            self.settling -= len(batch)
+            for message in batch:
+                message.end_plain_delete(deleted=message.id in deleted)
+        self._is_deleting = False
 
     def on_leased(self, message: LeasedMessage) -> None:
         self.leased[message.progress] = message

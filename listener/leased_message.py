@@ -103,7 +103,7 @@ class LeasedMessage:
         self.needs_preparing = bool(pack.blob or self.feature) or self.needs_copy
         self._text = message.text if self.is_bare or self.needs_copy else None
         self._publish_failures = consumer.uncovered.failures
-        self._one_request = asyncio.Lock()
+        self._one_request: asyncio.Lock | None = None
         self._saved = self._counted = 0
         """So many of the finished items have had their outcomes stored, and added to the totals."""
         self._saved_at = asked_at
@@ -112,6 +112,7 @@ class LeasedMessage:
         self.is_blamed = False
         """It holds a turn that keeps killing its process. The key's first item must die for it."""
         self._reads: int
+        self._lease: Lease
         self._begin_lease(message, asked_at)
 
     @property
@@ -125,7 +126,7 @@ class LeasedMessage:
     def triage(self) -> Action:
         triage = outcome.triage_bare if self.is_bare else outcome.triage
         action = triage(self._pack, self._reads, self._consumer.options.max_attempts)
-        self.is_blamed = action is Action.DEAD and self._pack.turns
+        self.is_blamed = self._pack.turns and action is Action.DEAD
         return Action.RUN if self.is_blamed else action
 
     def rejoin(self, message: Message, pack: Pack, asked_at: float) -> bool:
@@ -194,7 +195,7 @@ class LeasedMessage:
     # While they run
 
     def renew_or_save_if_due(self, now: float) -> None:
-        if now >= self._renew_at and not self._renewing:
+        if now >= self._renew_at and self._lease is Lease.HELD and not self._renewing:
             self._renewing = True
             self._consumer.requests.spawn(self._renew())
         is_due = self.progress.outcomes or now - self._saved_at >= _SAVE_PROGRESS_EVERY
@@ -252,6 +253,25 @@ class LeasedMessage:
             self._consumer.settling += 1
             self._consumer.requests.spawn(self._save())
 
+    def begin_plain_delete(self) -> str | None:
+        """If deleting it is all that is left to do, give its receipt for the caller to do that."""
+        if self._lease is not Lease.HELD or self._saving or self._pack.blob:
+            return None
+        if not self._has_nothing_to_store():
+            return None
+        self._count_all_as_handled()
+        self._lease, self._saving = Lease.SETTLING, True
+        return self._receipt
+
+    def end_plain_delete(self, *, deleted: bool) -> None:
+        """After a failure it tries by itself, since a renewal may have changed its receipt."""
+        self._saving = False
+        if deleted:
+            self._end_lease(Lease.ENDED)
+        elif self._lease is Lease.SETTLING:
+            self._lease = Lease.HELD
+        self.save()
+
     def settle_now(self) -> None:
         """Save what has finished, and release the items that have not."""
         self._settle_now = True
@@ -260,8 +280,7 @@ class LeasedMessage:
     async def _save(self) -> None:
         try:
             if self._has_nothing_to_store():
-                self._consumer.totals.handled += self.progress.size - self._counted
-                self._saved = self._counted = self.progress.size
+                self._count_all_as_handled()
                 await self._delete()
             else:
                 await self._store_outcomes()
@@ -283,6 +302,10 @@ class LeasedMessage:
             and not (progress.outcomes or progress.outputs or self.feature or uncovered.pending)
             and uncovered.failures == self._publish_failures
         )
+
+    def _count_all_as_handled(self) -> None:
+        self._consumer.totals.handled += self.progress.size - self._counted
+        self._saved = self._counted = self.progress.size
 
     async def _store_outcomes(self) -> None:
         progress, finished = self.progress, self.progress.finished.copy()
@@ -423,6 +446,7 @@ class LeasedMessage:
 
     async def _with_receipt(self, request: Callable[[str], Awaitable[None]]) -> None:
         """Each request makes the last receipt stale, so they go one at a time."""
+        self._one_request = self._one_request or asyncio.Lock()
         async with self._one_request:
             while self._lease in (Lease.HELD, Lease.SETTLING):
                 receipt = self._receipt

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import os
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any, Literal, TypeVar
 
 from pubsub import wire
@@ -15,7 +15,7 @@ from pubsub.packing import EncodedPack, fit
 from pubsub.queue import Queue
 from pubsub.retrier import TIMEOUT as TIMEOUT
 from pubsub.retrier import Retrier
-from pubsub.stores.base import BlobStore, Message, QueueStore
+from pubsub.stores.base import BlobStore, DeletesMany, Message, QueueStore
 from pubsub.wire import Pack
 from triggers._runtime.tasks import all_of
 from triggers.errors import ConfigurationError
@@ -44,6 +44,7 @@ class QueueClient:
     ) -> None:
         self.queue, self.blobs = queue, blobs
         self._store, self._missing = store, missing
+        self.deletes_many = isinstance(store, DeletesMany)
         self._creating = asyncio.Lock()
         self._creations = 0
         self._requests, self._pacers = requests, pacers
@@ -130,6 +131,12 @@ class QueueClient:
             Priority.DELETE,
             on_unconfirmed,
         )
+
+    async def delete_many(self, shard: int, receipts: Mapping[str, str]) -> Collection[str]:
+        """One attempt, with no retry. Each message counts as a request, as it would on Azure."""
+        assert isinstance(self._store, DeletesMany)
+        self._requests[self.queue.name] += len(receipts)
+        return await self._store.delete_many(self.name(shard), receipts)
 
     async def clear(
         self, shard: int, on_still_clearing: Callable[[], Awaitable[None]] | None = None

@@ -14,7 +14,7 @@ from listener import Listener, Reject, State, telemetry
 from listener.handler import CallChain
 from pubsub import AsyncAdmin, AsyncPublisher, Publisher, Queue
 from pubsub.settings import read_settings
-from pubsub.stores.base import MAX_MESSAGE_BYTES
+from pubsub.stores.base import MAX_MESSAGE_BYTES, DeletesMany
 from tests.support.waiting import until
 
 
@@ -120,16 +120,20 @@ class GatedStorage:
 
     def connect(self, *, create=True):
         queues, blobs = self._storage.connect(create=create)
-        lease, delete = queues.lease, queues.delete
+        lease = queues.lease
 
         async def lease_when_open(*arguments):
             await self.gate.wait()
             return await lease(*arguments)
 
-        async def delete_and_note(*arguments):
-            await delete(*arguments)
+        async def delete_and_note(delete, *arguments):
+            deleted = await delete(*arguments)
             self.last_delete = time.monotonic()
+            return deleted
 
-        queues.lease, queues.delete = lease_when_open, delete_and_note
+        queues.lease = lease_when_open
+        queues.delete = functools.partial(delete_and_note, queues.delete)
+        if isinstance(queues, DeletesMany):
+            queues.delete_many = functools.partial(delete_and_note, queues.delete_many)
         self.queues = queues
         return queues, blobs

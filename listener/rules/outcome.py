@@ -100,7 +100,7 @@ class Progress:
 
     def __init__(self, pack: Pack, on_news: Callable[["Progress"], None]) -> None:
         """`on_news` is called when the last item has finished, and when some are released."""
-        self.pack, self.size, self._on_news = pack, len(pack), on_news
+        self.pack, self.size, self._on_news = pack, len(pack.ids), on_news
         self.finished: list[int] = []
         self.outcomes: dict[int, Outcome] = {}
         self.outputs: dict[int, list[Output]] = {}
@@ -159,6 +159,8 @@ def unexplained_reads(pack: Pack, reads: int) -> int:
 
 def triage(pack: Pack, reads: int, max_attempts: int) -> Action:
     """Bring a pack's counters up to date, and say what to do with it."""
+    if reads == 1 and not (pack.crashes or pack.reads or pack.death or pack.suspects or pack.alone):
+        return Action.RUN  # The usual case, for which the rest would change nothing.
     crashes = unexplained_reads(pack, reads)
     was_suspect = pack.crashes >= _SUSPECT_AFTER_CRASHES
     was_alone, slots = pack.alone, 1 if pack.alone else pack.suspects

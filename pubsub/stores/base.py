@@ -1,7 +1,8 @@
 """The interfaces that every kind of storage implements. All of them keep Azure's rules."""
 
 import math
-from collections.abc import AsyncIterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 MAX_MESSAGE_BYTES = 64 * 1024
@@ -89,6 +90,14 @@ class QueueStore(Protocol):
         """See up to `limit` visible messages without changing them."""
 
     async def close(self) -> None: ...
+
+
+class DeletesMany(ABC):
+    """A queue store that, unlike Azure's, can delete many messages in one call."""
+
+    @abstractmethod
+    async def delete_many(self, queue: str, receipts: Mapping[str, str]) -> Collection[str]:
+        """`receipts` is by message id. Gives the ids that were deleted; the others were stale."""
 
 
 class Blob(NamedTuple):

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from pubsub.errors import LeaseLost, QueueNotFound
-from pubsub.stores.base import MAX_MESSAGE_BYTES, MAX_VISIBILITY
+from pubsub.stores.base import MAX_MESSAGE_BYTES, MAX_VISIBILITY, DeletesMany
 from tests.support.waiting import until
 
 
@@ -219,3 +219,17 @@ async def test_times_and_limits_out_of_bounds_are_refused(store, queue):
     ]:
         with pytest.raises(ValueError, match="whole number"):
             await call(queue, *arguments)
+
+
+async def test_deleting_many_takes_only_the_messages_whose_receipts_are_fresh(store, queue):
+    if not isinstance(store, DeletesMany):
+        pytest.skip("Azure deletes one message a request")
+    for text in "abcd":
+        await store.put(queue, text)
+    a, b, c, d = await store.lease(queue, 4, 60)
+    await store.update(queue, b.id, b.receipt, 0)
+    receipts = {a.id: a.receipt, b.id: b.receipt, c.id: d.receipt, d.id: d.receipt, "x": "y"}
+    assert set(await store.delete_many(queue, receipts)) == {a.id, d.id}
+    assert not await store.delete_many(queue, receipts)
+    assert await store.count(queue) == 2
+    assert [message.text for message in await store.lease(queue, 32, 60)] == ["b"]

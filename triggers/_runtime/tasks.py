@@ -54,22 +54,24 @@ class Signal:
     """Wakes the tasks that are waiting now. A waiter checks its own condition before it waits."""
 
     def __init__(self) -> None:
-        self._waiters: list[asyncio.Future[bool]] = []
+        self._waiters: dict[asyncio.Future[bool], None] = {}
 
     def notify(self) -> None:
-        for waiter in self._waiters:
-            _resolve(waiter, True)
+        if self._waiters:
+            for waiter in self._waiters:
+                _resolve(waiter, True)
+            self._waiters.clear()
 
     async def wait(self, timeout: float | None = None) -> bool:
         """Return False if the time ran out first."""
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[bool] = loop.create_future()
-        self._waiters.append(waiter)
+        self._waiters[waiter] = None
         timer = None if timeout is None else loop.call_later(timeout, _resolve, waiter, False)
         try:
             return await waiter
         finally:
-            self._waiters.remove(waiter)
+            self._waiters.pop(waiter, None)
             if timer:
                 timer.cancel()
 

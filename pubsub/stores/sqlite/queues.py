@@ -1,20 +1,24 @@
 """The `QueueStore` on SQLite."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
+
+import orjson
 
 from pubsub.errors import LeaseLost, QueueNotFound
 from pubsub.stores import rules
-from pubsub.stores.base import Message
+from pubsub.stores.base import DeletesMany, Message
 from pubsub.stores.sqlite.database import Database
 from pubsub.stores.sqlite.file import Access, Transaction
 
 R = TypeVar("R")
+_MessageRow = tuple[str, str, int, float]
+"""A message's id, text, reads and time of insertion."""
 
 _MAX_UNHIDDEN_PER_READ = 128  # Keeps a read quick when many messages fall due at once.
 
 
-class SqliteQueues:
+class SqliteQueues(DeletesMany):
     """Each method checks its arguments, and gives the database an operation to run."""
 
     def __init__(self, database: Database) -> None:
@@ -53,16 +57,19 @@ class SqliteQueues:
         rules.check_lease(limit, seconds)
 
         def lease(tx: Transaction) -> list[Message]:
-            messages = [
-                Message(str(message_id), text, next(tx.tokens), reads + 1, inserted)
-                for message_id, text, reads, inserted in _oldest_visible(tx, queue, limit)
-            ]
-            hidden_until = _hidden_until(tx, seconds)
-            tx.connection.executemany(
-                "UPDATE messages SET hidden_until = ?, receipt = ?, reads = reads + 1 WHERE id = ?",
-                [(hidden_until, message.receipt, message.id) for message in messages],
+            queue_id, rows = _oldest_visible(tx, queue, limit)
+            if not rows:
+                return []
+            prefix = f"{next(tx.tokens)}-"
+            tx.execute(
+                """UPDATE messages SET hidden_until = ?, receipt = ? || id, reads = reads + 1
+                WHERE queue = ? AND hidden_until = 0 AND id <= ?""",
+                (_hidden_until(tx, seconds), prefix, queue_id, rows[-1][0]),
             )
-            return messages
+            return [
+                Message(message_id, text, prefix + message_id, reads + 1, inserted)
+                for message_id, text, reads, inserted in rows
+            ]
 
         return await self._run(Access.WRITE, queue, lease)
 
@@ -89,18 +96,11 @@ class SqliteQueues:
         return await self._run(access, queue, update)
 
     async def delete(self, queue: str, message_id: str, receipt: str) -> None:
-        def delete(tx: Transaction) -> None:
-            queue_id, _ = _id_and_depth(tx, queue)
-            deleted = tx.execute(
-                "DELETE FROM messages WHERE id = ? AND queue = ? AND receipt = ?",
-                (message_id, queue_id, receipt),
-            )
-            if not deleted.rowcount:
-                raise _lease_lost(queue)
-            tx.execute("DELETE FROM texts WHERE id = ?", (message_id,))
-            tx.execute("UPDATE queues SET depth = depth - 1 WHERE id = ?", (queue_id,))
+        if not await self._run(Access.WRITE, queue, _deletion(queue, {message_id: receipt})):
+            raise _lease_lost(queue)
 
-        await self._run(Access.WRITE, queue, delete)
+    async def delete_many(self, queue: str, receipts: Mapping[str, str]) -> set[str]:
+        return await self._run(Access.WRITE, queue, _deletion(queue, receipts))
 
     async def count(self, queue: str) -> int:
         _, depth = await self._run(Access.READ, queue, lambda tx: _id_and_depth(tx, queue))
@@ -108,9 +108,9 @@ class SqliteQueues:
 
     async def peek(self, queue: str, limit: int) -> list[Message]:
         rules.check_limit(limit)
-        rows = await self._run(Access.WRITE, queue, lambda tx: _oldest_visible(tx, queue, limit))
+        _, rows = await self._run(Access.WRITE, queue, lambda tx: _oldest_visible(tx, queue, limit))
         return [
-            Message(str(message_id), text, "", reads, inserted)
+            Message(message_id, text, "", reads, inserted)
             for message_id, text, reads, inserted in rows
         ]
 
@@ -144,6 +144,26 @@ def _put(tx: Transaction, queue: str, text: str, delay: int, receipt: str | None
     return str(message_id)
 
 
+def _deletion(queue: str, receipts: Mapping[str, str]) -> Callable[[Transaction], set[str]]:
+    # With JSON, the number of statements does not grow with that of the messages.
+    given = orjson.dumps(receipts).decode()
+
+    def delete(tx: Transaction) -> set[str]:
+        queue_id, _ = _id_and_depth(tx, queue)
+        (held,) = tx.execute(
+            """SELECT json_group_array(key) FROM json_each(?) CROSS JOIN messages
+            WHERE messages.id = key AND queue = ? AND receipt = value""",
+            (given, queue_id),
+        ).fetchone()
+        if ids := set(orjson.loads(held)):
+            tx.execute("DELETE FROM messages WHERE id IN (SELECT value FROM json_each(?))", (held,))
+            tx.execute("DELETE FROM texts WHERE id IN (SELECT value FROM json_each(?))", (held,))
+            tx.execute("UPDATE queues SET depth = depth - ? WHERE id = ?", (len(ids), queue_id))
+        return ids
+
+    return delete
+
+
 def _clear(tx: Transaction, queue: str) -> None:
     queue_id, _ = _id_and_depth(tx, queue)
     tx.execute(
@@ -157,22 +177,23 @@ def _hidden_until(tx: Transaction, seconds: int) -> float:
     return tx.now + seconds if seconds else 0
 
 
-def _oldest_visible(tx: Transaction, queue: str, limit: int) -> list[tuple[int, str, int, float]]:
-    """It first marks hidden messages that are due as visible, so even a peek is a write."""
+def _oldest_visible(tx: Transaction, queue: str, limit: int) -> tuple[int, list[_MessageRow]]:
+    """Also gives the queue's id. It first marks due messages as visible, so a peek is a write."""
     queue_id, depth = _id_and_depth(tx, queue)
     if not depth:
-        return []
+        return queue_id, []
     tx.execute(
         """UPDATE messages SET hidden_until = 0 WHERE id IN (
             SELECT id FROM messages WHERE queue = ? AND hidden_until > 0 AND hidden_until <= ?
             ORDER BY hidden_until LIMIT ?)""",
         (queue_id, tx.now, _MAX_UNHIDDEN_PER_READ),
     )
-    return tx.execute(
-        """SELECT id, text, reads, inserted FROM messages CROSS JOIN texts USING (id)
+    rows = tx.execute(
+        """SELECT CAST(id AS TEXT), text, reads, inserted FROM messages CROSS JOIN texts USING (id)
         WHERE queue = ? AND hidden_until = 0 ORDER BY messages.id LIMIT ?""",
         (queue_id, limit),
-    ).fetchall()
+    )
+    return queue_id, rows.fetchall()
 
 
 def _lease_lost(queue: str) -> LeaseLost:
