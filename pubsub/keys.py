@@ -1,7 +1,7 @@
 """Stores each key's items in order, and sends the turns that tell listeners a key has work.
 
 A key that has work has a `Head` row, and numbered rows that each hold a pack. The queue carries
-only *turns*. listener/keys.py takes them, and docs/keys.md describes the rows. To publish:
+only *turns*. listener/keys.py takes them, and docs/wire-format.md has the rows. To publish:
 1. Append rows and update the head, in one commit that is conditional on the head's version.
 2. Put a turn in the queue, unless the head names one already.
 3. Send a trigger, as for any message.

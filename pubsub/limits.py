@@ -1,7 +1,7 @@
 """A queue's `Limit`, and the rows in which all processes record their use of it.
 
 There is one row for the queue, or for each value of `by` that is in use. Every write is conditional
-on the row's version. See docs/limits.md for the rows.
+on the row's version. See docs/wire-format.md for the rows.
 """
 
 import contextlib

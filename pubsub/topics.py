@@ -5,7 +5,7 @@
 3. It packs items once, and puts each message in every subscriber's queue.
 
 So once a row has existed for a cover, no publisher can be using a list without it: the subscriber
-is live. See docs/topics.md for the rows.
+is live. See docs/wire-format.md for the rows.
 """
 
 import asyncio

@@ -93,6 +93,12 @@ def test_the_tutorial_does_what_it_says(tmp_path):
     assert "Sales on 2030-01-31\n" in answers
 
 
+@pytest.mark.parametrize("index", ["README.md", "docs/README.md"])
+def test_each_index_links_to_every_page(index):
+    linked = set(re.findall(r"([\w-]+\.md)[)#]", (ROOT / index).read_text()))
+    assert {page.name for page in ROOT.glob("docs/*.md")} - linked <= {"README.md"}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_link_has_a_target(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
