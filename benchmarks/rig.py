@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import importlib
 import multiprocessing
 import os
@@ -85,6 +86,7 @@ def _serve(line, role, case, options):
         async with getattr(module, name)(case, **options) as participant:
             calls = asyncio.Queue()
             asyncio.get_running_loop().add_reader(line, lambda: calls.put_nowait(receive()))
+            gc.collect()  # Or the collection that start-up has made due could fall in a short run.
             line.send((None, None))
             while True:
                 method, arguments = await calls.get()
