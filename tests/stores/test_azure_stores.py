@@ -260,13 +260,10 @@ async def test_proxy_variables_are_honoured_as_they_were_at_connection(
     assert request.startswith(b"GET http://127.0.0.1:")
 
 
-@pytest.mark.parametrize("part", ["_credential_policy", "_pipeline"])
-def test_an_sdk_that_renamed_a_private_part_is_refused_at_connect(tmp_path, part):
+def test_an_sdk_that_renamed_a_private_part_is_refused_at_connect(tmp_path):
     original = Path(azure.storage.queue.__file__).parent
     for path in shutil.copytree(original, tmp_path / "queue").rglob("*.py"):
-        path.write_text(
-            re.sub(rf"\b{part}\b(?<!_client\._pipeline)", f"{part}_2", path.read_text())
-        )
+        path.write_text(re.sub(r"\b_credential_policy\b", "_renamed", path.read_text()))
     program = f"""
 import azure.storage
 azure.storage.__path__ = [{str(tmp_path)!r}]

@@ -45,7 +45,9 @@ async def service(monkeypatch):
 
     async def answer(request):
         service.seen.append(request.headers["Authorization"])
-        return web.Response(status=service.status, headers=service.headers)
+        if service.challenges:
+            return web.Response(status=401, headers={"WWW-Authenticate": service.challenges.pop()})
+        return web.Response(status=service.status, headers=service.headers, body=service.body)
 
     def connect(credential):
         url = f"https://127.0.0.1:{runner.addresses[0][1]}/shop"
@@ -59,6 +61,7 @@ async def service(monkeypatch):
 
     counted = {"x-ms-request-id": "1", "x-ms-approximate-messages-count": "7"}
     service = SimpleNamespace(seen=[], status=200, headers=counted, connect=connect)
+    service.challenges, service.body = [], b""
     runner = web.ServerRunner(web.Server(answer))
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
@@ -74,6 +77,16 @@ async def test_one_token_serves_every_queue(service, kind):
     assert [await store.count(queue) for queue in ("one", "two")] == [7, 7]
     assert service.seen == ["Bearer the-token"] * 2
     assert credential.asked == ["https://storage.azure.com/.default"]
+
+
+async def test_a_challenge_is_answered_with_a_token_for_the_resource_that_it_names(service):
+    service.challenges = [
+        "Bearer authorization_uri=https://login.invalid/tenant/oauth2/authorize "
+        "resource_id=https://storage.invalid"
+    ]
+    store, _ = service.connect(credential := Async())
+    assert await store.count("jobs") == 7
+    assert credential.asked[1:] == ["https://storage.invalid/.default"]
 
 
 async def test_a_missing_role_is_named(service):
@@ -103,6 +116,15 @@ async def test_an_answer_without_a_count_is_not_zero(service):
     service.headers = {"x-ms-request-id": "1"}
     with pytest.raises(Unavailable, match="no count"):
         await service.connect(Async())[0].count("jobs")
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"<QueueMessagesList><Que", b"<html><body/></html>", b"<QueueMessagesList/>"]
+)
+async def test_an_answer_that_names_no_message_does_not_confirm_a_put(service, body):
+    service.body = body
+    with pytest.raises(Unavailable, match="did not come from Queue Storage"):
+        await service.connect(Async())[0].put("jobs", "text")
 
 
 async def test_a_web_page_in_place_of_an_answer_is_unavailable(service):

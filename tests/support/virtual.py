@@ -7,7 +7,8 @@ import inspect
 
 from listener import Listener, State
 from listener.testing.virtual_loop import VirtualLoop
-from pubsub import AsyncAdmin, AsyncPublisher, MemoryStorage
+from pubsub import AsyncAdmin, AsyncPublisher
+from pubsub.stores.embedded import MemoryStorage
 from tests.support.waiting import until
 from triggers import MemoryBus
 from triggers._runtime.backoff import rng

@@ -1,9 +1,9 @@
 """Azure Storage.
 
 - `account` reads the setting.
-- `queues`, `blobs` and `records` are the stores, each on its own SDK.
+- `queues`, `blobs` and `records` are the stores. The first writes its own requests.
 - `clock` learns the service's time from its answers.
-- `transport` carries their requests, and holds all use of the SDKs' private parts.
+- `transport` carries their requests.
 - `errors` turns Azure's error responses into wakeq's errors.
 """
 

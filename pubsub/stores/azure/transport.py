@@ -1,7 +1,4 @@
-"""Carries the SDK clients' requests: with the account's credential, once, and in bounded time.
-
-All use of the storage SDKs' private parts is in `short_pipeline_options`, which checks for them.
-"""
+"""Carries the SDK clients' requests: with the account's credential, once, and in bounded time."""
 
 import asyncio
 import importlib
@@ -13,8 +10,6 @@ from urllib.parse import urlsplit
 import aiohttp
 from azure.core.credentials import AzureNamedKeyCredential, AzureSasCredential
 from azure.core.exceptions import AzureError, ClientAuthenticationError
-from azure.core.pipeline import AsyncPipeline
-from azure.core.pipeline.policies import AsyncHTTPPolicy
 
 from pubsub.stores.azure.account import Account
 from triggers._runtime.credentials import as_async
@@ -48,7 +43,7 @@ def request_options(timeout: float) -> dict[str, Any]:
 
 
 class Transport(AioHttpTransport):
-    """The HTTP connections to one endpoint. Every SDK call must pass `request_options`."""
+    """The HTTP connections to one endpoint. Each request needs the option `answer_timeout`."""
 
     def __init__(self, endpoint: str, read_timeout: float | None = None) -> None:
         super().__init__(
@@ -106,25 +101,6 @@ def _describe_safely(error: BaseException) -> str:
         # Their text quotes the proxy's URL, which may hold a password.
         return f"{type(inner).__name__} {getattr(inner, 'status', '')}".strip()
     return f"{type(inner).__name__}: {inner}"
-
-
-def short_pipeline_options(
-    client: Any, transport: Transport, policy: AsyncHTTPPolicy[Any, Any]
-) -> dict[str, Any]:
-    """Options for an SDK client whose requests only pass `policy`, and are signed as `client`'s.
-
-    The SDK's own seventeen policies cost more CPU than the request itself. They also retry, log
-    and trace, which wakeq does in its own way.
-    """
-    if signer := getattr(client, "_credential_policy", None):
-        options = {"_pipeline": AsyncPipeline(transport, [policy, signer])}
-        trial = type(client)(client.url, client.credential, **options)
-        if getattr(trial, "_pipeline", None) is options["_pipeline"]:
-            return options
-    raise ConfigurationError(
-        "The installed azure-storage-queue has changed parts that wakeq relies on. Upgrade wakeq, "
-        "or install azure-storage-queue==12.18.*."
-    )
 
 
 def sdk_credential(storage: Account) -> Any:
