@@ -9,7 +9,7 @@ import traceback
 from benchmarks import report
 
 SECTIONS = [
-    *("peers", "latency", "idle", "sharing", "scale", "fibers", "agent"),
+    *("peers", "embedded", "latency", "streams", "idle", "sharing", "scale", "fibers", "agent"),
     *("jobs", "keys", "limits", "topics", "outbox", "dashboard", "operations"),
 ]
 
