@@ -1,4 +1,4 @@
-"""Takes the turns of a queue's keys, and runs their items. pubsub/keys.py stores them.
+"""Takes the turns of a queue's keys, and runs their items. pubsub/keys/ stores them.
 
 1. A turn waits until its key's items could start soon, and then claims the key in its head.
 2. It reads the key's first rows, and a `Slice` (`rules/turns.py`) gives the runner their items.
@@ -44,17 +44,16 @@ from listener.signature import Handler
 from pubsub import wire
 from pubsub.dead_letters import load_blob
 from pubsub.errors import LeaseLost, NewerFormat, StorageFull, Unreadable
-from pubsub.keys import (
+from pubsub.keys import Keys, KeyWriter
+from pubsub.keys.rows import (
     MAX_ROWS_PER_TURN,
-    Change,
     Head,
-    Keys,
-    KeyWriter,
     Update,
     is_key_name,
     unfinished_parts,
     without_rows_before,
 )
+from pubsub.keys.store import Change
 from pubsub.queue import Queue
 from pubsub.wire import Pack
 from triggers._runtime.clock import monotonic, wall_time

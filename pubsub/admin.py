@@ -11,6 +11,7 @@ from typing import Any, TypeVar, Unpack
 from pubsub import wire
 from pubsub.client import AsyncClient
 from pubsub.dead_letters import (
+    EVERY_LETTER,
     DeadLetter,
     DeadLetterScan,
     Selection,
@@ -21,11 +22,13 @@ from pubsub.dead_letters import (
 )
 from pubsub.errors import InvalidItem, TableNotFound
 from pubsub.headers import NO_HEADERS, Headers
+from pubsub.jobs.store import JobStore
 from pubsub.keys import KeyState
 from pubsub.limits import LimitRows
 from pubsub.packing import EncodedPack, fit
 from pubsub.queue import Queue
-from pubsub.queue_client import POISON, TIMEOUT, QueueClient
+from pubsub.queue_client import POISON, QueueClient
+from pubsub.retrier import TIMEOUT
 from pubsub.settings import Options
 from pubsub.stores.base import MAX_MESSAGES_PER_READ, Message
 from pubsub.timers import Timer
@@ -105,31 +108,29 @@ class SubscriberState:
 class AsyncAdmin(AsyncClient):
     """Takes the same settings as a publisher. With records off, it sees no timers and no pause.
 
-    Only `redrive` and `add_subscriber` create a queue, and only `redrive`, `pause` and `resume` use
-    the bus.
+    Only `redrive` and `add_subscriber` create a queue. Only `redrive`, `pause` and `resume` use the
+    bus, and `purge` if it cancels a job, which may also create that job's `then` queue.
     """
 
     async def depth(self, queue: Queue[Any]) -> Depth:
-        async def in_timers() -> Depth:
-            timers = items = 0
-            async for timer in self._timers(queue, 1000, with_data=False):
-                timers, items = timers + 1, items + timer.items
-            return Depth(timers, items, 0, 0, paused=await self.is_paused(queue))
-
-        ready, later = await all_of([self._depth_in_queue(queue), in_timers()])
-        keys = await self._key_states(queue) if queue.key or ready.keys or later.items else []
+        looks: list[Awaitable[Any]] = [
+            self._look_into(queue),
+            self._count_timers(queue),
+            self.is_paused(queue),
+        ]
+        (counts, dead, sample), (timers, scheduled), paused = await all_of(looks)
+        messages, packs = sum(counts), [pack for pack in sample if not pack.turns]
+        has_turns, may_hide_turns = len(packs) < len(sample), timers or (messages and not sample)
+        keys: list[KeyState] = []
+        if has_turns or ((queue.key or may_hide_turns) and await self._has_keys(queue)):
+            keys = await self._key_states(queue)
         # A key that waits for long has its turn in a timer, which stands for the key's first item.
-        counted = min(later.items, sum(1 for key in keys if key.waits_for))
+        counted = min(scheduled, sum(1 for key in keys if key.waits_for))
         in_keys = sum(key.items for key in keys) - counted
-        in_queue = 0 if keys and ready.keys == ready.messages else ready.items
-        return replace(
-            ready,
-            keys=len(keys),
-            messages=ready.messages + later.messages,
-            items=in_queue + later.items + in_keys,
-            scheduled=later.items,
-            paused=later.paused,
-            timers=later.messages,
+        per_message = sum(map(len, packs)) / len(sample) if sample else 0 if keys else 1
+        items = round(messages * per_message) + scheduled + in_keys
+        return Depth(
+            messages + timers, items, dead, len(counts), scheduled, paused, timers, len(keys)
         )
 
     async def busiest_keys(self, queue: Queue[Any], limit: int = 10) -> list[KeyState]:
@@ -202,18 +203,13 @@ class AsyncAdmin(AsyncClient):
     ) -> int:
         """Delete every message, timer and key. Returns about how many messages there were.
 
-        The dead letters, the schedule and a pause all stay.
+        Jobs that have not ended are cancelled. The dead letters, the schedule and a pause all stay.
         While a long purge goes on, `on_progress` is called with the number of messages left.
         """
         client = self._existing(queue)
-        timers = 0
-        if records := (connection := self._connection()).records:
-            with contextlib.suppress(TableNotFound):
-                # Timers go first, so that one that fires meanwhile is cleared from the queue.
-                timers = await connection.timers(queue).purge()
-                await LimitRows(records, queue.name).forget_deferred()
-            await connection.keys(queue).purge()
-        counts = await client.count_all(1, search=True)
+        # Rows go first, so that a timer that fires meanwhile is cleared from the queue.
+        steps: list[Awaitable[Any]] = [client.count_all(1, search=True), self._purge_rows(queue)]
+        counts, timers = await all_of(steps)
 
         async def report() -> None:
             if on_progress:
@@ -221,9 +217,9 @@ class AsyncAdmin(AsyncClient):
                     on_progress(sum(await client.count_all(len(counts), search=False, timeout=0)))
 
         await all_of([client.clear(shard, report) for shard in range(len(counts))])
-        if connection.records:  # A key that got work meanwhile may just have lost its turn.
-            await connection.keys(queue).purge()
-        return sum(counts) + timers
+        # A key that got work meanwhile may just have lost its turn, and a new job its message.
+        await all_of([self._purge_keys(queue), self._cancel_jobs(queue)])
+        return int(sum(counts) + timers)
 
     async def dead_letters(
         self,
@@ -242,7 +238,7 @@ class AsyncAdmin(AsyncClient):
             _check_limit(limit)
         client, selection = self._existing(queue), Selection.checked(ids, reason, older_than)
         letters: list[DeadLetter] = []
-        for message in await self._dead_messages(client, limit if selection.takes_all else None):
+        for message in await self._dead_messages(client, selection, limit):
             pack = read_leniently(message, queue)
             if chosen := selection.indexes_in(pack):
                 if ids is not None:
@@ -321,7 +317,7 @@ class AsyncAdmin(AsyncClient):
         # Items move between timers and the queue, so each is looked at twice, in turns.
         in_rows = await self._blobs_in_rows(queue)
         before = await client.count_all(1, search=True)
-        dead = await self._dead_messages(client, None)
+        dead = await self._dead_messages(client)
         in_rows |= await self._blobs_in_rows(queue)
         after = await client.count_all(1, search=True)
         if any(before + after) or await client.count(POISON) != len(dead):
@@ -329,7 +325,7 @@ class AsyncAdmin(AsyncClient):
         if not all(wire.is_bare(message) or read_leniently(message).death for message in dead):
             raise WakeqError(f"Queue {queue.name!r} has dead letters that this wakeq cannot read")
         # A listener on the dead letters has dead letters of its own, which keep this queue's blobs.
-        dead += await self._dead_messages(self._existing(Queue(queue.poison_name)), None)
+        dead += await self._dead_messages(self._existing(Queue(queue.poison_name)))
         named = {read_leniently(message).blob for message in dead} | in_rows
         orphans = [name for name in old if name not in named]
         for name in orphans:
@@ -395,18 +391,47 @@ class AsyncAdmin(AsyncClient):
     def _existing(self, queue: Queue[Any]) -> QueueClient:
         return self._connection().queue_client(queue, only_existing=True)
 
-    async def _depth_in_queue(self, queue: Queue[Any]) -> Depth:
-        """Its `keys` is how many of the messages may hold turns."""
+    async def _look_into(self, queue: Queue[Any]) -> tuple[list[int], int, list[Pack]]:
+        """Each shard's count, that of the dead letters, and some visible packs."""
         client = self._existing(queue)
         (first, dead), others = await all_of(
             [all_of([client.count(0), client.count(POISON)]), client.search(1)]
         )
         counts = [first, *others]
-        sample = await self._sample(client, counts, 8)
-        packs, messages = [pack for pack in sample if not pack.turns], sum(counts)
-        per_message = sum(map(len, packs)) / len(sample) if sample else 1
-        turns = len(sample) - len(packs) if packs else messages
-        return Depth(messages, round(messages * per_message), dead, len(counts), keys=turns)
+        return counts, dead, await self._sample(client, counts, 8)
+
+    async def _count_timers(self, queue: Queue[Any]) -> tuple[int, int]:
+        """How many there are, and how many items they hold."""
+        items = [timer.items async for timer in self._timers(queue, 1000, with_data=False)]
+        return len(items), sum(items)
+
+    async def _purge_rows(self, queue: Queue[Any]) -> int:
+        """Gives how many messages were in timers."""
+        if not (records := (connection := self._connection()).records):
+            return 0
+        steps: list[Awaitable[int | None]] = [
+            connection.timers(queue).purge(),
+            LimitRows(records, queue.name).forget_deferred(),
+            self._purge_keys(queue),
+        ]
+        with contextlib.suppress(TableNotFound):
+            return (await all_of(steps))[0] or 0
+        return 0
+
+    async def _purge_keys(self, queue: Queue[Any]) -> None:
+        if await self._has_keys(queue):
+            await self._connection().keys(queue).purge()
+
+    async def _cancel_jobs(self, queue: Queue[Any]) -> None:
+        if (connection := self._connection()).records:
+            with contextlib.suppress(TableNotFound):
+                await JobStore(connection, queue).cancel_all()
+
+    async def _has_keys(self, queue: Queue[Any]) -> bool:
+        """Whether it may have some. An admin's `Queue` need not declare `key`."""
+        if not (connection := self._connection()).records:
+            return False
+        return queue.key is not None or await connection.keys(queue).were_used()
 
     async def _timers(
         self, queue: Queue[Any], page: int, *, with_data: bool = True
@@ -436,21 +461,24 @@ class AsyncAdmin(AsyncClient):
         return blobs
 
     async def _key_states(self, queue: Queue[Any]) -> list[KeyState]:
-        if not (connection := self._connection()).records:
-            return []
-        return [state async for state in connection.keys(queue).states()]
+        connection = self._connection()
+        return await connection.keys(queue).states() if connection.records else []
 
     async def _sample(self, client: QueueClient, counts: list[int], limit: int) -> list[Pack]:
         limit = min(limit, MAX_MESSAGES_PER_READ)
         pages = await all_of([client.peek(shard, limit) for shard, n in enumerate(counts) if n])
         return [read_leniently(message, client.queue) for page in pages for message in page]
 
-    async def _dead_messages(self, client: QueueClient, limit: int | None) -> list[Message]:
+    async def _dead_messages(
+        self, client: QueueClient, selection: Selection = EVERY_LETTER, limit: int | None = None
+    ) -> list[Message]:
+        """Enough of them to hold the first `limit` letters that are selected."""
         messages = await client.peek(POISON, MAX_MESSAGES_PER_READ)
-        if len(messages) < MAX_MESSAGES_PER_READ or (limit is not None and limit <= len(messages)):
+        most = limit if selection == EVERY_LETTER else None
+        if len(messages) < MAX_MESSAGES_PER_READ or (most is not None and most <= len(messages)):
             return messages
         async with DeadLetterScan(client) as scan:
-            return [message async for page in scan.pages(limit) for message in page]
+            return [one async for page in scan.pages(most, selection.sought_ids) for one in page]
 
     async def _for_each_dead(
         self,
@@ -462,7 +490,7 @@ class AsyncAdmin(AsyncClient):
 
         async def visit(message: Message, scan: DeadLetterScan) -> int:
             pack = read_leniently(message, queue)
-            if not (chosen := selection.indexes_in(pack)):
+            if not ((chosen := selection.indexes_in(pack)) and await scan.hold(message)):
                 return 0
             # Another consumer may have put a whole pack here.
             if others := sorted(set(range(len(pack))).difference(chosen)):
@@ -472,7 +500,7 @@ class AsyncAdmin(AsyncClient):
 
         total = 0
         async with DeadLetterScan(client) as scan:
-            async for page in scan.pages():
+            async for page in scan.pages(ids=selection.sought_ids):
                 total += sum(await all_of([visit(message, scan) for message in page]))
         return total
 

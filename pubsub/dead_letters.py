@@ -11,7 +11,8 @@ from pubsub import wire
 from pubsub.errors import BlobNotFound, LeaseLost, NewerFormat, Unreadable
 from pubsub.headers import NO_HEADERS, Headers
 from pubsub.queue import Queue
-from pubsub.queue_client import POISON, TIMEOUT, QueueClient
+from pubsub.queue_client import POISON, QueueClient
+from pubsub.retrier import TIMEOUT
 from pubsub.stores.base import MAX_MESSAGES_PER_READ, MAX_VISIBILITY, Message
 from pubsub.stores.rules import check_text
 from pubsub.wire import Death, Pack
@@ -19,7 +20,10 @@ from triggers._runtime.clock import Duration, monotonic, seconds, wall_time
 from triggers._runtime.tasks import all_of
 
 _UNTYPED = Queue("untyped")
-_SHORTEST_LEASE = 120
+_LONG_LEASE = 120
+_MOST_KEPT_ON_LONG_LEASES = 2 * MAX_MESSAGES_PER_READ
+_SPARE_TIME = 1.5
+"""Short leases last this many times as long as the rest of the scan is expected to."""
 _MESSAGES_AT_ONCE = 8 * MAX_MESSAGES_PER_READ
 _PUT_BACK_AT_ONCE = 64  # With more, slow storage answers the last of them too late.
 # The first release did not note a bare message's form. These reasons show that it kept the text.
@@ -85,14 +89,18 @@ class Selection:
         return cls(wanted, reason, wall_time() - age)
 
     @property
-    def takes_all(self) -> bool:
-        return self.ids is None and self.reason is None and self.died_by == math.inf
+    def sought_ids(self) -> set[str] | None:
+        """Its ids, if they are its only condition. A long scan may end once it has met them."""
+        return self.ids if self.reason is None and self.died_by == math.inf else None
 
     def indexes_in(self, pack: Pack) -> list[int]:
         death = _death_of(pack)
         if death.at > self.died_by or (self.reason or "") not in death.reason:
             return []
         return [n for n, id in enumerate(pack.ids) if self.ids is None or id in self.ids]
+
+
+EVERY_LETTER = Selection(None, None, math.inf)
 
 
 def read_leniently(message: Message, queue: Queue[Any] | None = None) -> Pack:
@@ -151,52 +159,90 @@ async def original_text(client: QueueClient, pack: Pack) -> str | None:
     return text
 
 
-class DeadLetterScan:
-    """Visits each dead letter once, and puts back those that it is not told to remove.
+class _Lease(NamedTuple):
+    receipt: str
+    ends_by: float
 
-    Azure shows only the first 32 messages to a peek, so seeing more means leasing them.
+
+class DeadLetterScan:
+    """Visits each dead letter once, and leaves visible those that it is not told to remove.
+
+    Azure shows only the first 32 messages to a peek, so seeing more means leasing them. To put one
+    back takes a request. So a scan that keeps many takes leases that end soon after it does.
     """
 
     def __init__(self, client: QueueClient) -> None:
         self._client = client
-        self._receipts: dict[str, str] = {}
+        self._leases: dict[str, _Lease] = {}
         self._seen: set[str] = set()
-        self._started = monotonic()
+        self._started, self._has_misjudged = monotonic(), False
 
-    async def pages(self, limit: int | None = None) -> AsyncIterator[list[Message]]:
+    async def pages(
+        self, limit: int | None = None, ids: Collection[str] | None = None
+    ) -> AsyncIterator[list[Message]]:
+        """With `ids`, a scan of many letters ends once it has met each of those."""
         # Stop at the first count: a redriven item that fails again joins the end.
         count = await self._client.count(POISON)
         wanted = count if limit is None else min(count, limit)
-        while (left := min(wanted - len(self._seen), _MESSAGES_AT_ONCE)) > 0:
-            sizes = [min(n, MAX_MESSAGES_PER_READ) for n in range(left, 0, -MAX_MESSAGES_PER_READ)]
-            reads = await all_of([self._lease(size) for size in sizes])
+        unmet = set(ids) if ids is not None and count > _MESSAGES_AT_ONCE else None
+        size = _MESSAGES_AT_ONCE if unmet is None else MAX_MESSAGES_PER_READ
+        while (left := wanted - len(self._seen)) > 0 and unmet != set():
+            most = size if self._has_misjudged else min(size, left)
+            sizes = [min(n, MAX_MESSAGES_PER_READ) for n in range(most, 0, -MAX_MESSAGES_PER_READ)]
+            seconds = self._lease_seconds(left)
+            reads = await all_of([self._lease(one, seconds) for one in sizes])
             messages = {message.id: message for read in reads for message in read}
             if not messages:
                 return
-            unseen = [message for message in messages.values() if message.id not in self._seen]
-            self._seen.update(messages)
-            yield unseen
+            unseen = [one for one in messages.values() if one.id not in self._seen]
+            self._has_misjudged |= len(unseen) < len(messages)
+            self._seen.update(one.id for one in unseen[:left])
+            if unmet:
+                unmet.difference_update(*(read_leniently(one).ids for one in unseen))
+            yield unseen[:left]
+            size = min(2 * size, _MESSAGES_AT_ONCE)
 
-    async def _lease(self, limit: int) -> list[Message]:
-        # Leases grow with the scan's age. With fixed ones, a long scan would come to read nothing
-        # but the letters whose leases had run out.
-        age = monotonic() - self._started
-        lease = min(_SHORTEST_LEASE + round(4 * age), MAX_VISIBILITY)
-        messages = await self._client.lease(POISON, limit, lease, TIMEOUT)
-        self._receipts.update((message.id, message.receipt) for message in messages)
-        return messages
+    async def hold(self, message: Message) -> bool:
+        """Make sure of time in which to replace and remove it. False if another scan has it now."""
+        receipt, ends_by = self._leases[message.id]
+        if ends_by - monotonic() < _LONG_LEASE / 2:
+            try:
+                receipt = await self._client.update(POISON, message.id, receipt, _LONG_LEASE)
+            except LeaseLost:
+                return False
+            self._note_lease(message.id, receipt, _LONG_LEASE)
+        return True
 
     async def remove(self, message: Message) -> None:
-        await self._client.delete(POISON, message.id, self._receipts.pop(message.id))
+        await self._client.delete(POISON, message.id, self._leases.pop(message.id).receipt)
 
     async def __aenter__(self) -> "DeadLetterScan":
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        kept = list(self._receipts.items())
+        """The longest leases are ended first, and the others run out meanwhile."""
+        kept = sorted(self._leases.items(), key=lambda item: item[1].ends_by, reverse=True)
         for first in range(0, len(kept), _PUT_BACK_AT_ONCE):
-            leases = kept[first : first + _PUT_BACK_AT_ONCE]
-            await all_of([self._put_back(*lease) for lease in leases])
+            now, some = monotonic(), kept[first : first + _PUT_BACK_AT_ONCE]
+            await all_of([self._put_back(id, one.receipt) for id, one in some if one.ends_by > now])
+
+    def _lease_seconds(self, left: int) -> int:
+        age = monotonic() - self._started
+        if self._has_misjudged or len(self._leases) <= _MOST_KEPT_ON_LONG_LEASES:
+            # These grow with the scan's age. With fixed ones, a long scan would come to read
+            # nothing but the letters whose leases had run out.
+            return min(_LONG_LEASE + round(4 * age), MAX_VISIBILITY)
+        return min(math.ceil(_SPARE_TIME * left * age / len(self._seen)) + 1, MAX_VISIBILITY)
+
+    async def _lease(self, limit: int, seconds: int) -> list[Message]:
+        messages = await self._client.lease(POISON, limit, seconds, TIMEOUT)
+        for message in messages:
+            self._note_lease(message.id, message.receipt, seconds)
+        return messages
+
+    def _note_lease(self, message_id: str, receipt: str, seconds: int) -> None:
+        # Storage keeps time in whole seconds, so a lease may last one more.
+        self._leases[message_id] = _Lease(receipt, monotonic() + seconds + 1)
 
     async def _put_back(self, message_id: str, receipt: str) -> None:
         with contextlib.suppress(LeaseLost):

@@ -132,6 +132,15 @@ class Topic(Queue[T]):
         return Subscriber(self, name, self.item_type if item_type is None else item_type, shards)
 
 
+class _SubscriberQueueName(str):
+    """Logs and errors quote a queue's name. This one then shows as `'orders/billing'`."""
+
+    label: str
+
+    def __repr__(self) -> str:
+        return repr(self.label)
+
+
 class Subscriber(Queue[T]):
     """The queue in which one subscriber's copies wait. `Topic.subscriber` makes it."""
 
@@ -144,6 +153,11 @@ class Subscriber(Queue[T]):
         self.topic, self.subscriber_name = topic, name.lower()
         queue_name = _queue_name(topic.name, self.subscriber_name)
         super().__init__(queue_name, item_type, shards=shards, codec=topic._own_codec)
+        self.name = stored = _SubscriberQueueName(self.name)
+        stored.label = f"{topic.name}/{self.subscriber_name}"
+
+    def shard_name(self, shard: int) -> str:
+        return str(super().shard_name(shard))  # What is said about storage gives the stored name.
 
     def __repr__(self) -> str:
         return f"{self.topic!r}.subscriber({self.subscriber_name!r})"

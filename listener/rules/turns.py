@@ -18,7 +18,7 @@ from typing import NamedTuple
 from listener.options import HandlerOptions
 from listener.rules import outcome
 from listener.rules.outcome import Deferral, Failure, Outcome, Output, Piece, Progress, Release
-from pubsub.keys import Head
+from pubsub.keys.rows import Head
 from pubsub.wire import Pack
 
 SLICE = 1.0

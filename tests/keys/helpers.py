@@ -3,7 +3,7 @@
 import asyncio
 
 from pubsub import Queue
-from pubsub.keys import PARTITIONS
+from pubsub.keys.rows import PARTITIONS
 
 hooks = Queue("hooks", tuple[str, int], key=lambda hook: hook[0])
 without_key = Queue("hooks", tuple[str, int])

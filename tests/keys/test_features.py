@@ -237,7 +237,7 @@ async def test_an_item_that_arrives_with_no_key_becomes_a_dead_letter(world):
 async def test_a_damaged_row_is_a_dead_letter_and_its_key_goes_on(world):
     for n in range(3):
         await world.publisher.publish(hooks, ("a", n))
-    partition = world.made("table-commit")[0][1]
+    partition = world.made("table-commit")[-1][1]
     await world.records.commit(partition, [Write((await rows(world))[1].key, b"wakeq:1:zlib:?")])
     app, runs = recording(world)
     await world.start(app)
@@ -371,7 +371,7 @@ async def test_a_turn_is_in_a_format_that_the_first_release_leaves_alone(world):
 @virtual
 async def test_a_damaged_head_is_an_error_that_a_purge_mends(world):
     await world.publisher.publish(hooks, ("a", 0))
-    await world.records.commit(world.made("table-commit")[0][1], [Write("head:a", b"[")])
+    await world.records.commit(world.made("table-commit")[-1][1], [Write("head:a", b"[")])
     with pytest.raises(ConfigurationError, match="'head:a' of a key is invalid"):
         await world.publisher.publish(hooks, ("a", 1))
     await world.admin.purge(hooks)

@@ -276,6 +276,76 @@ async def test_a_repair_that_outlasts_its_leases_reaches_each_letter_once(world,
 
 
 @virtual
+async def test_a_long_listing_lets_most_leases_run_out_and_leaves_each_letter_visible(world):
+    await put_dead_letters(world, *map(dead, range(5000)))
+    slow_requests(world, 0.1)
+    async with AsyncAdmin(**world.settings) as admin:
+        assert len(await admin.dead_letters(jobs)) == 5000
+    assert len(world.made("update")) < 2500
+    assert len(await packs_in(world.store, jobs.poison_name)) == 5000
+
+
+@pytest.mark.parametrize("fault", ["storage slows down", "the count is too high"])
+@virtual
+async def test_a_listing_whose_short_leases_run_out_too_soon_has_each_letter_once(world, fault):
+    async def tap(operation, args, call):
+        is_slow = fault == "storage slows down" and len(world.made("lease")) > 40
+        await asyncio.sleep(5 if is_slow else 0.1)
+        answer = await call()
+        return answer + 3 if operation == "count" and fault == "the count is too high" else answer
+
+    await put_dead_letters(world, *map(dead, range(2000)))
+    world.tap = tap
+    async with AsyncAdmin(**world.settings) as admin, asyncio.timeout(600):
+        letters = await admin.dead_letters(jobs)
+    assert sorted(letter.id for letter in letters) == sorted(f"d{n}" for n in range(2000))
+    assert len(await packs_in(world.store, jobs.poison_name)) == 2000
+
+
+@pytest.mark.parametrize("call", ["dead_letters", "redrive", "purge_dead"])
+@virtual
+async def test_a_search_by_id_among_many_ends_once_it_has_met_each_id(world, call):
+    await put_dead_letters(world, *map(dead, range(1000)))
+    async with AsyncAdmin(**world.settings) as admin:
+        found = await getattr(admin, call)(jobs, ["d3", "d40"])
+    assert (len(found) if call == "dead_letters" else found) == 2
+    assert len(world.made("lease")) == 3
+
+
+@pytest.mark.parametrize(("count", "only"), [(200, {}), (600, {"reason": "no"})])
+@virtual
+async def test_a_repeated_id_is_found_among_few_letters_or_with_a_reason(world, count, only):
+    await put_dead_letters(world, *map(dead, [*range(count), 0]))
+    assert await world.admin.redrive(jobs, ["d0"], **only) == 2
+
+
+@virtual
+async def test_a_purge_cancels_the_jobs_that_have_not_ended(world):
+    ended, submit = Queue("ended"), world.publisher.submit
+    unfinished = [
+        await submit(jobs, 1),
+        await submit(jobs, 2, delay=3600),
+        await world.publisher.submit_many(jobs, range(5), id="load", then=ended),
+    ]
+    done = await world.publisher.submit_many(jobs, [])
+    waits = asyncio.gather(*[job.wait(timeout=10) for job in unfinished])
+    await world.admin.purge(jobs)
+    assert [status.state for status in await waits] == ["cancelled"] * 3
+    assert (await done.status()).state == "done"
+    assert [item.id for item in await world.admin.peek(ended)] == ["jobs/load"]
+
+
+@virtual
+async def test_a_queue_that_never_had_a_key_is_not_searched_for_keys(world):
+    await world.publisher.publish(jobs, 1, delay=5)
+    await world.publisher.publish(jobs, 2, delay=500)
+    async with AsyncAdmin(**world.settings) as admin:
+        assert (await admin.depth(jobs)).items == 2
+        assert await admin.purge(jobs) == 2
+    assert not [scan for scan in world.made("table-scan") if scan[1].startswith("keys:")]
+
+
+@virtual
 async def test_a_long_purge_reports_how_many_messages_are_left(world):
     async def clear_two_at_a_time(operation, args, call):
         if operation == "clear" and await world.store.count("jobs") > 2:

@@ -341,3 +341,19 @@ async def test_restarts_while_an_output_has_no_subscriber_make_no_dead_letter(wo
         await served
     assert not await world.admin.dead_letters(inputs)
     assert items(runs["billing"]) == [5]
+
+
+@virtual
+async def test_logs_name_a_subscriber_as_the_command_line_does(world, caplog):
+    subscriber, app = Topic("parcels", int).subscriber("billing"), world.listener()
+
+    @app.on(subscriber, max_attempts=2)
+    async def fail(item):
+        raise OSError("down")
+
+    await world.start(app)
+    await world.publisher.publish(subscriber.topic, 1)
+    await world.asleep(app)
+    about_it = [line for line in caplog.messages if "parcels" in line]
+    assert about_it
+    assert all("'parcels/billing'" in line and subscriber.name not in line for line in about_it)

@@ -11,7 +11,9 @@ from listener import keys as taking
 from listener.leased_message import LeasedMessage
 from listener.rules import turns
 from listener.rules.outcome import Action
-from pubsub import PublishError, Queue, keys
+from pubsub import PublishError, Queue
+from pubsub.keys import store, writer
+from pubsub.keys.rows import Head
 from pubsub.limits import Limit
 from pubsub.stores.base import Row
 from tests.simulation.family import Family
@@ -34,7 +36,7 @@ def a_failed_item_lets_the_next_one_run(patch):
 
 
 def only_a_new_key_gets_a_turn(patch):
-    append = keys._append
+    append = writer._append
 
     def without_second_turn(key, packs, needed):
         change = append(key, packs, needed)
@@ -49,11 +51,11 @@ def only_a_new_key_gets_a_turn(patch):
         change.decide = trusting
         return change
 
-    patch(keys, "_append", without_second_turn)
+    patch(writer, "_append", without_second_turn)
 
 
 def an_append_does_not_defeat_letting_go(patch):
-    add = keys._Commit.add
+    add = store._Commit.add
 
     def unconditional(commit, change, update, most_keys):
         fits = add(commit, change, update, most_keys)
@@ -62,7 +64,7 @@ def an_append_does_not_defeat_letting_go(patch):
             commit.writes[position] = commit.writes[position]._replace(expect=None)
         return fits
 
-    patch(keys._Commit, "add", unconditional)
+    patch(store._Commit, "add", unconditional)
 
 
 def a_replaced_holder_still_records(patch):
@@ -210,7 +212,7 @@ class KeysFamily(Family):
 
     def _check_head(self, process, write):
         """Only a key's holder may take items out of it."""
-        new = write.data and keys.Head.read(Row(write.key, write.data, ""))
+        new = write.data and Head.read(Row(write.key, write.data, ""))
         old, holder = self._holders.get(write.key, (None, None))
         is_claim = new and new.holder and not (old and old.holder == new.holder)
         takes_items = not new or (old and old.id == new.id and new.finished != old.finished)
