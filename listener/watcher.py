@@ -234,7 +234,7 @@ class QueueWatcher:
         wake, idle_count = self._wake, 0
         while await self._wait_for_room() and self.workers <= self._wanted_workers:
             found = await self._read()
-            if found is Found.WORK:
+            if found in (Found.WORK, Found.LAST_WORK):
                 idle_count = 0
             if wake.to_read and found is not Found.FAILED:
                 continue
@@ -266,7 +266,7 @@ class QueueWatcher:
         else:
             self._log_storage_state(None)
         self._wake.end_read(request, found, monotonic())
-        if found is Found.WORK:
+        if found in (Found.WORK, Found.LAST_WORK):
             if self._was_empty:
                 self._was_empty = False
                 self._reader.on_work()

@@ -1,7 +1,7 @@
 """Stores messages in a queue, and then sends the triggers that wake its listeners.
 
 1. `store` queues a pack. Packs that arrive while earlier puts are under way share a message.
-2. `_put` hands each message to the `Destination`: the next shard, or a feature such as timers.
+2. `put_now` hands each message to the `Destination`: a shard, or a feature such as timers.
 3. `_send_triggers` sends a trigger, unless an earlier one still covers the message: that is, it
    told listeners to keep looking until after now. A trigger that fails is sent again.
 4. `wait_until_covered` returns once listeners are sure to find the message.
@@ -10,7 +10,6 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
@@ -18,14 +17,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from pubsub.cover import Cover, Instant, Stored
+from pubsub.cover import Cover, Instant, Spread, Stored
 from pubsub.errors import NotAnnounced, PublishError
 from pubsub.headers import NO_HEADERS
 from pubsub.packing import EncodedPack, fit
 from pubsub.queue import Queue
 from pubsub.queue_client import QueueClient
 from pubsub.wire import MAX_PACK_ITEMS, Pack
-from triggers._runtime.backoff import rng
 from triggers._runtime.clock import monotonic, wall_time
 from triggers._runtime.log import get_logger
 from triggers._runtime.tasks import Signal, Tasks, all_of
@@ -37,13 +35,13 @@ log = get_logger("wakeq.publisher")
 
 R = TypeVar("R")
 
-TRIGGER_TIMEOUT = 5.0
+_TRIGGER_TIMEOUT = 5.0
 """How long a publish, or a close, waits for a trigger to get through."""
 _HANDLER_TRIGGER_TIMEOUT = 1.0
 _MAX_SHARED_PUTS = 4
 _MAX_SHARED_BYTES = 256 * 1024
 _ANNOUNCE_DELAY = 0.05
-_ANNOUNCE_TIMEOUT = 2.0
+_OPTIONAL_TIMEOUT = 2.0
 
 on_uncovered: ContextVar[Callable[[concurrent.futures.Future[None]], None] | None] = ContextVar(
     "on_uncovered", default=None
@@ -76,7 +74,7 @@ class QueuedPack(NamedTuple):
 
 @dataclass(slots=True)
 class Unreported:
-    """What has been stored since the last trigger. Listeners use it to size their first reads."""
+    """What has been stored since the last trigger, which tells listeners where to read."""
 
     items: int = 0
     messages: int = 0
@@ -155,7 +153,7 @@ class Sender:
         self._queued: deque[QueuedPack] = deque()
         self._shared_puts = 0
         self._shared_put_starting = False
-        self._put_numbers = itertools.count(rng.randrange(self._queue.shards))
+        self._spread = Spread(queue.shards)
         self._unconfirmed: Stored | None = None
 
         self._cover = Cover()
@@ -237,7 +235,7 @@ class Sender:
 
     async def put_now(self, encoded: EncodedPack, due: Due) -> tuple[Stored, str]:
         """`put`, for a caller that is one of the `SendTasks` already."""
-        shard = next(self._put_numbers) % self._queue.shards
+        shard = self._spread.next_shard(len(encoded.pack), monotonic())
         try:
             message_id, due_at = await self._destination.put(
                 shard, encoded, due, self.cover_unconfirmed
@@ -245,7 +243,7 @@ class Sender:
         except asyncio.CancelledError:
             self.cover_unconfirmed()
             raise
-        stored = self._cover.stored(_now())
+        stored = self._cover.stored(_now(), shard)
         if not self._cover.covers(stored):
             self._unreported.add_message(shard, len(encoded.pack), due_at)
             self._start_triggers()
@@ -258,7 +256,7 @@ class Sender:
         report = on_uncovered.get()
         try:
             await self.wait_for_trigger(
-                stored, _HANDLER_TRIGGER_TIMEOUT if report else TRIGGER_TIMEOUT
+                stored, _HANDLER_TRIGGER_TIMEOUT if report else _TRIGGER_TIMEOUT
             )
         except NotAnnounced:
             if not report or self.refused or self._tasks.closed:
@@ -321,7 +319,7 @@ class Sender:
         """
         if self._channel and not self._tasks.closed:
             if not self._put_back.messages:
-                self._tasks.announcements.spawn(self._send_announcement(self._channel))
+                self._tasks.optional.spawn(self._send_announcement(self._channel))
             self._put_back.add_message(shard, items, monotonic())
 
     @property
@@ -343,8 +341,14 @@ class Sender:
         failures, throttled = 0, False
         try:
             while self._cover.needs_trigger:
-                plan = self._cover.plan_trigger(_now(), throttled=throttled)
-                trigger = self._trigger(self._unreported, plan.cover)
+                if channel.cost_is_stale and self._cover.is_stream(costly=True):
+                    self._tasks.optional.spawn(channel.check_cost())
+                plan = self._cover.plan_trigger(
+                    _now(), self._spread.in_use, costly=channel.is_costly, throttled=throttled
+                )
+                if plan.cover:
+                    self._unreported.shards.update(range(plan.shards))
+                trigger = self._trigger(self._unreported, plan.cover, is_forced=plan.is_forced)
                 self.outage.since = min(self.outage.since, plan.at.monotonic)
                 try:
                     await channel.send(trigger)
@@ -375,12 +379,15 @@ class Sender:
         except WakeqError as error:
             log.debug("Other listeners were not told of items that were put back: %s", error)
 
-    def _trigger(self, work: Unreported, cover: float) -> CloudQueueWorkDetectedTriggerEvent:
+    def _trigger(
+        self, work: Unreported, cover: float, *, is_forced: bool = False
+    ) -> CloudQueueWorkDetectedTriggerEvent:
         return CloudQueueWorkDetectedTriggerEvent(
             storage_account=self._account,
             queue_name=self._queue.name,
             cover=cover,
             shards=self._queue.shards,
+            only_stored_on=not is_forced,
             **self._destination.trigger_fields(work, cover),
         )
 
@@ -393,7 +400,7 @@ class SendTasks:
     """
 
     def __init__(self) -> None:
-        self.puts, self.triggers, self.announcements = Tasks(), Tasks(), Tasks()
+        self.puts, self.triggers, self.optional = Tasks(), Tasks(), Tasks()
         self._results: dict[asyncio.Future[Any], None] = {}
         self.waiting_for_cover: set[concurrent.futures.Future[None]] = set()
         self.closed = False
@@ -415,15 +422,15 @@ class SendTasks:
     async def close(self, bus_refuses: Callable[[], bool]) -> None:
         """Give the puts, and then their triggers, a little time to finish."""
         self.closed = True
-        announcements_end = monotonic() + _ANNOUNCE_TIMEOUT
-        await self.puts.join(TRIGGER_TIMEOUT)
+        optional_end = monotonic() + _OPTIONAL_TIMEOUT
+        await self.puts.join(_TRIGGER_TIMEOUT)
         await self.puts.cancel()
         unanswered = PublishError(
             "The publisher was closed before storage answered; what was published may still run"
         )
         _fail(list(self._results), unanswered)
         if not bus_refuses():
-            await self.triggers.join(TRIGGER_TIMEOUT)
+            await self.triggers.join(_TRIGGER_TIMEOUT)
         if self.triggers:
             log.error("Closing with stored items that no trigger announced; run `wakeq notify`")
         await self.triggers.cancel()
@@ -431,8 +438,8 @@ class SendTasks:
             self.waiting_for_cover.pop().set_exception(
                 NotAnnounced("The publisher was closed before a trigger for its items got through")
             )
-        await self.announcements.join(max(0, announcements_end - monotonic()))
-        await self.announcements.cancel()
+        await self.optional.join(max(0, optional_end - monotonic()))
+        await self.optional.cancel()
 
     def _forget(self, result: asyncio.Future[Any]) -> None:
         del self._results[result]

@@ -38,6 +38,9 @@ class Bus(Protocol):
         On return the message no longer depends on this process staying alive.
         """
 
+    async def is_costly(self) -> bool:
+        """Whether a send is known to use so much of a shared allowance that sends should be few."""
+
     async def subscribe(self, subjects: Collection[str] | None, receiver: Receiver) -> None:
         """Hold a subscription to `subjects` (all, if None) until cancelled, then remove it.
 

@@ -31,6 +31,8 @@ class CloudQueueWorkDetectedTriggerEvent(BaseModel):
     shards: int = Field(default=1, ge=1, le=MAX_SHARDS)
     stored_on: tuple[Annotated[int, Field(ge=0, lt=MAX_SHARDS)], ...] = ()
     """The shards that got the work; empty means any."""
+    only_stored_on: bool = False
+    """The cover too is only for the shards in `stored_on`, and no other needs to be counted."""
     due_in: float = Field(default=0, ge=0, le=_MAX_DUE)
     """For delayed work: seconds until the first item is due."""
     due_until: float = Field(default=0, ge=0, le=_MAX_DUE, validate_default=True)

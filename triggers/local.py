@@ -56,6 +56,9 @@ class LocalBus:
         await self._sender.get().broadcast(subject, body)
         await asyncio.sleep(0)  # Sockets seldom make a sender wait, so let other tasks run.
 
+    async def is_costly(self) -> bool:
+        return False
+
     async def subscribe(self, subjects: Collection[str] | None, receiver: Receiver) -> None:
         while True:
             try:

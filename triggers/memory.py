@@ -35,6 +35,9 @@ class MemoryBus:
                 call_on(loop, functools.partial(self._deliver, key, body))
         await asyncio.sleep(0)  # Like any real bus, let receivers keep up with a busy sender.
 
+    async def is_costly(self) -> bool:
+        return False
+
     def _deliver(self, key: object, body: bytes) -> None:
         if subscriber := self._subscribers.get(key):
             # The loop calls this in the sender's context, which must not reach the receiver.

@@ -43,6 +43,8 @@ class Found(Enum):
     """The outcome of a read."""
 
     WORK = auto()
+    LAST_WORK = auto()
+    """Work, but fewer messages than were asked for. So the shard is empty now."""
     NOTHING = auto()
     NOT_FOR_US = auto()
     FAILED = auto()
@@ -175,7 +177,7 @@ class Wake:
         return Request(now, self.latest_reason, shard)
 
     def end_read(self, request: Request, found: Found, now: float) -> None:
-        if found is Found.WORK:
+        if found in (Found.WORK, Found.LAST_WORK):
             self._last_work, self._looks = now, 0
             self._had_work.add(request.shard)
             self.to_read.setdefault(request.shard, self.latest_reason)

@@ -26,7 +26,7 @@ def depth(name):
 
 def test_a_file_is_packed_over_the_queues_shards_and_kept_exact(env, queue_name, folder):
     with Publisher() as publisher:
-        publisher.publish_many(Queue(queue_name, shards=3), [0, 0, 0], pack=False)
+        publisher.publish_many(Queue(queue_name, shards=3), [0] * 3000)
     lines = [f'{{"n": {10**30 + n}, "price": 1.10}}'.encode() for n in range(3000)]
     (folder / "items.jsonl").write_bytes(b"\xef\xbb\xbf" + b"\r\n\r\n".join(lines))
     with EventBus(read_settings().bus) as bus:
@@ -34,7 +34,7 @@ def test_a_file_is_packed_over_the_queues_shards_and_kept_exact(env, queue_name,
         bus.subscribe(heard.put)
         assert wakeq_json("publish", queue_name, "items.jsonl")["stored"] == 3000
         assert heard.get(timeout=20).shards == 3
-    assert sorted(bodies(queue_name)) == [b"0", b"0", b"0", *lines]
+    assert sorted(bodies(queue_name)) == [*[b"0"] * 3000, *lines]
     assert depth(queue_name).messages < 20
 
 
@@ -46,8 +46,8 @@ def test_a_bad_line_says_what_was_stored_and_how_to_resume(embedded):
 
 
 def test_delay_shards_and_no_pack_shape_the_messages(embedded):
-    wakeq("publish", "jobs", "--delay", 60, "--no-pack", "--shards", 2, stdin="[1,2,3,4]")
-    assert (depth("jobs").messages, depth("jobs").shards, bodies("jobs")) == (4, 2, [])
+    wakeq("publish", "jobs", "--delay", 60, "--no-pack", "--shards", 2, stdin="1\n" * 200)
+    assert (depth("jobs").messages, depth("jobs").shards, bodies("jobs")) == (200, 2, [])
 
 
 async def test_a_bare_format_writes_one_item_a_message_and_refuses_a_big_one(embedded):

@@ -77,6 +77,6 @@ def publish_from_children(children):
         publisher.publish(jobs, 0)
         for item in range(children):
             if not (child := os.fork()):
-                publisher.publish(sharded, item)
+                publisher.publish_many(sharded, [item] * 1000)  # Few items would stay on shard 0.
                 os._exit(0)
             assert _exit_code_of(child) == 0

@@ -225,7 +225,7 @@ async def test_a_large_item_goes_to_a_blob_that_its_message_names(world):
 @virtual
 async def test_shards_take_turns_and_the_trigger_names_them(world):
     triggers, sharded = triggers_of(world), Queue("sharded", int, shards=4)
-    await world.publisher.publish_many(sharded, range(8), pack=False)
+    await world.publisher.publish_many(sharded, range(8000))
     assert [await world.store.count(sharded.shard_name(n)) for n in range(4)] == [2] * 4
     assert {n for t in triggers for n in t.stored_on if t.shards == 4} == {0, 1, 2, 3}
 

@@ -150,7 +150,7 @@ def test_forked_children_do_not_all_start_on_the_same_shard(tmp_path):
         publisher.publish(queue, 0)
         for child in range(1, 7):
             if not os.fork():
-                publisher.publish(queue, child)
+                publisher.publish_many(queue, [child] * 1000)  # Few items would stay on shard 0.
                 os._exit(0)
             assert os.wait()[1] == 0
     """
@@ -163,7 +163,7 @@ def test_forked_children_do_not_all_start_on_the_same_shard(tmp_path):
             pages = [await client.peek(shard, 32) for shard in range(64)]
         return [page for page in pages if any(wire.decode(m).bodies != [b"0"] for m in page)]
 
-    # By chance, all six would choose one shard about once in a billion runs.
+    # By chance, all six would choose one shard about once in 30 million runs.
     assert len(asyncio.run(shards_used_by_children())) > 1
 
 

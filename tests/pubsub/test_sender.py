@@ -1,4 +1,4 @@
-"""What a listener asks of a sender: to send its outputs, and to announce what it puts back."""
+"""What a sender's triggers say, and what a listener asks of it for outputs and released items."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from pubsub import Queue
 from pubsub.wire import Pack
 from tests.pubsub.publishing import triggers_of
 from tests.support.virtual import now, virtual
-from triggers.errors import ConfigurationError, Unavailable
+from triggers.errors import ConfigurationError, Throttled, Unavailable
 
 numbers = Queue("numbers", int, shards=4)
 
@@ -75,3 +75,55 @@ async def test_an_announcement_after_a_close_does_not_use_the_bus_again(world):
     sender.announce(0, 1)
     await asyncio.sleep(60)
     assert not triggers
+
+
+async def publish_each(world, gap, items):
+    for n in range(items):
+        await world.publisher.publish(numbers, n)
+        await asyncio.sleep(gap)
+
+
+@virtual
+async def test_a_slow_streams_covers_are_for_the_first_shard_only(world):
+    triggers = triggers_of(world)
+    await publish_each(world, 0.1, 100)
+    assert triggers[-1].cover == 10
+    assert {(trigger.stored_on, trigger.only_stored_on) for trigger in triggers} == {((0,), True)}
+
+
+@virtual
+async def test_a_notification_is_for_every_shard_that_a_listener_knows(world):
+    triggers = triggers_of(world)
+    await world.publisher.notify(numbers)
+    assert [(one.stored_on, one.only_stored_on) for one in triggers] == [((0, 1, 2, 3), False)]
+
+
+@pytest.mark.parametrize(("is_costly", "sent"), [(False, range(120, 121)), (True, range(20))])
+@virtual
+async def test_the_bus_is_asked_once_whether_a_slow_stream_can_afford_a_trigger_for_each_item(
+    world, is_costly, sent
+):
+    triggers, asked = triggers_of(world), []
+
+    async def answer():
+        asked.append(now())
+        return is_costly
+
+    world.bus.is_costly = answer
+    await publish_each(world, 10, 10)
+    assert not asked
+    triggers.clear()
+    await publish_each(world, 1, 120)
+    assert (len(asked), len(triggers) in sent) == (1, True)
+
+
+@virtual
+async def test_a_slow_stream_keeps_to_covers_for_a_quarter_of_an_hour_after_a_throttled_trigger(
+    world,
+):
+    faults = [Throttled("busy")]
+    triggers = triggers_of(world, lambda: faults and faults.pop())
+    await publish_each(world, 1, 880)
+    assert len(triggers) < 90
+    await publish_each(world, 1, 60)
+    assert triggers[-1].cover == 0

@@ -81,11 +81,14 @@ class FaultyBus:
                 if process.alive:
                     subscription.offer(subject, body)
             event = orjson.loads(body)["event"]
-            told = ("cover", "shards", "stored_on", "due_in", "due_until", "id")
+            told = ("cover", "shards", "stored_on", "only_stored_on", "due_in", "due_until", "id")
             return None, ", ".join(f"{name} {event[name]}" for name in told if event.get(name))
 
         what = f"trigger for {subject.partition('/')[2]}"
         await self._network.request(self._process, what, effect, service="bus ")
+
+    async def is_costly(self):
+        return True
 
     async def subscribe(self, subjects, receiver):
         network = self._network

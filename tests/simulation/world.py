@@ -10,6 +10,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from pubsub import AsyncPublisher
+from pubsub.cover import ITEMS_PER_SHARD
 from tests.simulation.bus import FaultyBus
 from tests.simulation.faults import PAUSES, PROCESS_FAULTS
 from tests.simulation.loop import Process, ProcessLoop
@@ -50,6 +51,8 @@ class World:
         self.tally = Counter()
         self.max_skew = 300
         """Each process's wall clock is up to this many seconds from that of storage."""
+        self.items_per_shard = random.Random(f"shards {seed}").choice((0.1, 1, 2, ITEMS_PER_SHARD))
+        """A scenario has few items, which would otherwise all stay on the first shard."""
         self.running = {}
         """The live process of each name."""
         self.sleeper_is_alone = False
@@ -69,7 +72,12 @@ class World:
 
     def run(self, make_family):
         backoff.rng.seed(self.seed)
-        with _logging_to(self), _seeded_ids(self.seed), contextlib.closing(self.loop):
+        with (
+            _logging_to(self),
+            _seeded_ids(self.seed),
+            patch("pubsub.cover.ITEMS_PER_SHARD", self.items_per_shard),
+            contextlib.closing(self.loop),
+        ):
             self.family = self.storage.observer = make_family(self, random.Random(self.seed))
             self.loop.outside(0, self._check_progress)
             self.loop.run_until_complete(self._result)

@@ -15,6 +15,7 @@ from tests.support.standin.rig import Rig
 from triggers._runtime.pool import ThreadPool
 from triggers.bus import MAX_EVENT_BYTES, TRIGGER_LIFE
 from triggers.errors import ConfigurationError
+from triggers.servicebus.settings import FEW_SUBSCRIPTIONS
 
 DOOMED_LISTENER = """
 import asyncio, os, sys
@@ -71,6 +72,25 @@ async def test_only_the_sender_that_finds_no_topic_makes_a_management_call(rig):
     await rig.bus().send("a", b"")
     assert rig.topic in first.topics
     assert rig.stats().management_calls == first.management_calls
+
+
+async def test_sends_are_costly_once_the_topic_is_known_to_have_many_subscriptions(rig):
+    for n in range(FEW_SUBSCRIPTIONS + 1):
+        assert not await rig.bus().is_costly()
+        await rig.listen(rig.bus(subscription=f"listener-{n}"))
+    assert await rig.bus().is_costly()
+    calls = rig.stats().management_calls
+    assert not await rig.bus(create=False).is_costly()
+    assert rig.stats().management_calls == calls
+
+
+async def test_a_sender_that_may_not_count_subscriptions_takes_sends_to_be_cheap(own_standin):
+    async with Rig(own_standin) as rig:
+        await rig.bus().open()
+        own_standin.throttle(1, management=True)
+        assert await rig.bus().is_costly()
+        own_standin.deny_management()
+        assert not await rig.bus().is_costly()
 
 
 async def test_concurrent_sends_share_one_connection_and_each_arrives_once(rig):

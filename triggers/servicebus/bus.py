@@ -18,7 +18,7 @@ from triggers.errors import ConfigurationError, Throttled, Unavailable, WakeqErr
 from triggers.servicebus.errors import EntityMissing, LinkRefused, TooManySubscriptions, translate
 from triggers.servicebus.management import ManagementClient
 from triggers.servicebus.sdk import ReceiveLink, SendLink, UnsupportedSdk, with_timeout
-from triggers.servicebus.settings import TopicSettings
+from triggers.servicebus.settings import FEW_SUBSCRIPTIONS, TopicSettings
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ class _Access:
 class ServiceBus:
     """A `Bus`. Sends share one link, and each subscription has its own.
 
-    Sending makes a management call only if the topic is missing, so the Send right is enough.
+    Sending needs a management call only if the topic is missing, so the Send right is enough.
     """
 
     def __init__(self, settings: TopicSettings) -> None:
@@ -84,6 +84,18 @@ class ServiceBus:
                 body, subject=subject, message_id=message_id, time_to_live=time_to_live
             )
         )
+
+    async def is_costly(self) -> bool:
+        """Each subscription adds to a send's credits. Counting them needs the Manage right."""
+        if not self._settings.create:
+            return False
+        try:
+            async with ManagementClient(self._settings) as management:
+                return await management.has_more_subscriptions_than(FEW_SUBSCRIPTIONS)
+        except Exception as error:
+            failure = translate(error, self._settings, has_worked=True)
+            log.debug("Could not count the topic's subscriptions: %s", failure)
+            return isinstance(failure, Throttled)
 
     async def subscribe(self, subjects: Collection[str] | None, receiver: Receiver) -> None:
         await _Subscriber(self._settings, subjects, receiver).run()

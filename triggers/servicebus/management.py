@@ -144,6 +144,13 @@ class ManagementClient:
         with _ignoring(_NOT_FOUND):
             await self._client.delete_subscription(self._topic, name)
 
+    async def has_more_subscriptions_than(self, most: int) -> bool:
+        seen = 0
+        async for _ in self._client.list_subscriptions(self._topic, **_NO_SPANS):
+            if (seen := seen + 1) > most:
+                return True
+        return False
+
     async def unread_subscriptions(self) -> list[tuple[str, int]]:
         """Those that hold messages and have not been read lately, each with its count."""
         listing: Any = self._client.list_subscriptions_runtime_properties(self._topic, **_NO_SPANS)

@@ -10,6 +10,8 @@ from triggers.errors import ConfigurationError
 
 TEMPORARY_NAME = re.compile(r"wakeq-[0-9a-f]{32}")
 """Subscriptions that belong to one process, and that others may remove once it is gone."""
+FEW_SUBSCRIPTIONS = 12
+"""Up to this many, a publisher can afford a trigger for each item of a slow stream."""
 
 _HOST = re.compile(r"[\w.-]+(:\d{1,5})?")
 _SUBSCRIPTION = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,48}[A-Za-z0-9])?")
