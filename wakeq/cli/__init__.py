@@ -4,6 +4,7 @@ Only the command that is being run is imported, so that `wakeq --help` waits for
 """
 
 import contextlib
+import gc
 import importlib
 import io
 import itertools
@@ -63,7 +64,9 @@ def main() -> None:
         _load_env_files(sys.argv[1:])
         # No option before the command takes a value, so the first other word is the command.
         chosen = next((word for word in sys.argv[1:] if not word.startswith("-")), None)
-        sys.exit(_build(chosen)(prog_name="wakeq", standalone_mode=False))
+        with _importing():
+            cli = _build(chosen)
+        sys.exit(cli(prog_name="wakeq", standalone_mode=False))
 
 
 def _load_env_files(words: list[str]) -> None:
@@ -120,6 +123,17 @@ def _wakeq(
     if not context.invoked_subcommand:
         typer.echo(context.get_help(), err=True)
         raise typer.Exit(2)
+
+
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """Modules last until exit, and searching them for garbage takes a fifth of a command's time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextlib.contextmanager
