@@ -28,7 +28,7 @@ from listener.signature import Batching, Handler, Outputs, Registrar
 from listener.state import QueueState
 from listener.watcher import MAX_WORKERS, Stop
 from pubsub.dead_letters import DeadLetter
-from pubsub.jobs_publisher import AsyncPublisher, Publisher
+from pubsub.jobs import AsyncPublisher, Publisher
 from pubsub.queue import Queue
 from pubsub.settings import Options, Settings, check_names
 from pubsub.topics import refuse_topic

@@ -31,9 +31,7 @@ from listener.until_empty import wait_until_empty
 from pubsub import wire
 from pubsub.connection import Connection
 from pubsub.dead_letters import DeadLetter
-from pubsub.jobs_publisher import AsyncPublisher, Publisher
-from pubsub.jobs_store import JobEnded
-from pubsub.jobs_waiting import JobWaiters
+from pubsub.jobs import AsyncPublisher, JobEnded, JobWaiters, Publisher
 from pubsub.queue import Queue
 from pubsub.sender import on_uncovered
 from pubsub.settings import Settings

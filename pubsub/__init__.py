@@ -21,9 +21,7 @@ from pubsub.errors import (
     QueueNotFound,
     StorageFull,
 )
-from pubsub.jobs import AsyncJob, Job
-from pubsub.jobs_publisher import AsyncPublisher, Publisher
-from pubsub.jobs_state import JobStatus
+from pubsub.jobs import AsyncJob, AsyncPublisher, Job, JobStatus, Publisher
 from pubsub.keys import KeyState
 from pubsub.limits import Limit
 from pubsub.queue import Queue

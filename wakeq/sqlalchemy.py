@@ -26,7 +26,7 @@ from pubsub.queue import Queue
 from pubsub.settings import Options
 from triggers._runtime.clock import Duration
 from triggers._runtime.loop_thread import block_on
-from wakeq.outbox.core import OutboxCore, look_queue_name
+from wakeq.outbox.core import OutboxCore, reminder_queue_name
 from wakeq.outbox.database import PAGE_ROWS, HeldRows, Transaction, one_thread
 from wakeq.outbox.rows import ID_LENGTH, Row
 
@@ -110,13 +110,13 @@ class _BaseOutbox:
         self.table = outbox_table(sa.MetaData() if metadata is None else metadata)
         if queue is None:
             database = PurePath(engine.url.database or "").stem
-            queue = look_queue_name(f"{database} {self.table.schema or ''}")
+            queue = reminder_queue_name(f"{database} {self.table.schema or ''}")
         self._dialect = dialect = engine.dialect
         self._core = OutboxCore(
             self._begin, queue, blocking=not dialect.is_async, headers=headers, options=options
         )
         self.queue = self._core.queue
-        """The queue that tells attached listeners to look in the table."""
+        """The queue that tells attached listeners to read the table."""
         self._insert_row = self.table.insert()
         wanted: sa.BindParameter[Any] = sa.bindparam("ids", expanding=True)
         self._select_ids = sa.select(self.table.c.id).where(self.table.c.id.in_(wanted))

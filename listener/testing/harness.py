@@ -17,10 +17,7 @@ from pubsub.admin import AsyncAdmin, Scheduled
 from pubsub.connection import Connection
 from pubsub.dead_letters import DeadLetter, load_blob, read_leniently
 from pubsub.headers import Headers
-from pubsub.jobs import Job
-from pubsub.jobs_publisher import KEEP, AsyncPublisher
-from pubsub.jobs_state import JobStatus
-from pubsub.jobs_waiting import JobWaiters
+from pubsub.jobs import KEEP, AsyncPublisher, Job, JobStatus, JobWaiters
 from pubsub.queue import Queue
 from pubsub.settings import Settings
 from pubsub.stores.base import MAX_VISIBILITY, Message

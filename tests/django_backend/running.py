@@ -9,7 +9,7 @@ import threading
 def serving(app):
     started = threading.Event()
     app.on_startup(started.set)
-    thread = threading.Thread(target=lambda: asyncio.run(app.serve()))
+    thread = threading.Thread(target=lambda: asyncio.run(app.serve()), daemon=True)
     thread.start()
     try:
         assert started.wait(30)

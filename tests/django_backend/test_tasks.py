@@ -12,7 +12,7 @@ from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist, TaskRes
 from django.test import override_settings
 
 from pubsub.errors import BlobNotFound, JobCancelled, JobFailed
-from pubsub.jobs_store import item_blob
+from pubsub.jobs.store import item_blob
 from tests.django_backend.running import serving
 from tests.support.waiting import wait_until
 from wakeq import AsyncPublisher, Harness

@@ -34,9 +34,9 @@ table = sa.Table("orders", sa.MetaData(), sa.Column("n", sa.Integer, primary_key
 
 
 def _shorten_delays():
-    core.LOOK_DELAY = relay.LOOK_DELAY = 3
+    core.REMINDER_DELAY = relay.REMINDER_DELAY = 3
     relay._COMMIT_TIME, relay._GRACE = 2, 0.2
-    relay._LOOK_TIMEOUT = 30  # A busy machine must not pass for an outage.
+    relay._REMINDER_TIMEOUT = 30  # A busy machine must not pass for an outage.
 
 
 def listen(url, quick):
@@ -109,9 +109,9 @@ def run(url, folder, transactions, kills, *, quick, idle, seed=0, requests=lambd
     with Processes(folder) as processes:
         listeners = [processes.start(listen, url=url, quick=quick) for _ in range(2)]
         for listener in listeners:
-            listener.wait_for("query")  # Its link is up, and it has looked.
+            listener.wait_for("query")  # Its link is up, and it has read the table.
         publishers = []
-        # The share that ends with no kill goes first, so that its looks help no later one.
+        # The share that ends with no kill goes first, so that its reminders help no later one.
         for share, phase in [(shares[-1], None), *zip(shares, phases, strict=False)]:
             wait_until(lambda: sum(child.running for child, _ in publishers[1:]) < PUBLISHERS, 120)
             arguments = {"numbers": list(share), "phase": phase, "seed": rng.random()}
@@ -126,7 +126,7 @@ def run(url, folder, transactions, kills, *, quick, idle, seed=0, requests=lambd
         wait_until(lambda: committed <= {n for n, _, _ in processes.records("handled")}, 60)
         before = None
         if idle:
-            time.sleep(core.LOOK_DELAY)
+            time.sleep(core.REMINDER_DELAY)
             wait_until(lambda: all(each.is_asleep() for each in listeners), 60)
             before = requests(), len(processes.records("query"))
             time.sleep(idle)

@@ -1,4 +1,4 @@
-"""Looks, outages and recovery, on virtual time."""
+"""Reminders, outages and recovery, on virtual time."""
 
 import asyncio
 import contextlib
@@ -45,7 +45,7 @@ class Shop:
 
     def outbox(self, headers=None):
         made = OutboxCore(
-            self.begin, "looks", blocking=False, headers=headers, options=self.world.settings
+            self.begin, "reminders", blocking=False, headers=headers, options=self.world.settings
         )
         self.world.push_async_callback(made.close)
         return made
@@ -80,7 +80,7 @@ class Shop:
         return item_id
 
     def leave(self, items):
-        """Rows that no look covers."""
+        """Rows that no reminder covers."""
         self.insert(*(write_row(numbers, Pack([f"i{n}"], 0, [b"%d" % n])) for n in items))
 
 
@@ -134,7 +134,7 @@ async def test_a_listener_recovers_for_queues_that_it_never_declared(world, engi
 
 @only_sqlite
 @virtual
-async def test_a_stream_of_commits_needs_few_looks_and_repeats_nothing(world, engine):
+async def test_a_stream_of_commits_needs_few_reminders_and_repeats_nothing(world, engine):
     shop = Shop(world, engine)
     await world.start(app := shop.listener())
     slow_puts(world, 0.3)
@@ -144,7 +144,7 @@ async def test_a_stream_of_commits_needs_few_looks_and_repeats_nothing(world, en
         await asyncio.sleep(0.2)
     await world.asleep(app)
     assert sorted(shop.items) == list(range(150))
-    assert len([put for put in world.made("put") if put[1] == "looks"]) <= 7
+    assert len([put for put in world.made("put") if put[1] == "reminders"]) <= 7
 
 
 @only_sqlite
@@ -168,17 +168,17 @@ async def test_an_outage_delays_only_its_first_commit_and_loses_nothing(
         waits.append(now() - began)
         await asyncio.sleep(3)
         assert len(outbox._relay()._held.rows) <= 5
-    assert waits == pytest.approx([relay._LOOK_TIMEOUT] + [0] * 29)
+    assert waits == pytest.approx([relay._REMINDER_TIMEOUT] + [0] * 29)
     await until(lambda: set(shop.items) == set(range(30)) and not shop.rows(), 60)
 
 
 @only_sqlite
-@pytest.mark.parametrize("when", ["start", "start with no bus", "next look"])
+@pytest.mark.parametrize("when", ["start", "start with no bus", "next reminder"])
 @virtual
-async def test_a_row_that_no_look_covers_is_found_later(world, engine, when):
+async def test_a_row_that_no_reminder_covers_is_found_later(world, engine, when):
     shop = Shop(world, engine)
     app = shop.listener(**{"bus": "none"} if "no bus" in when else {})
-    if when == "next look":
+    if when == "next reminder":
         await world.start(app)
         shop.leave([1])
         await shop.commit(shop.outbox(), 2)
@@ -222,7 +222,7 @@ async def test_rows_locked_by_a_listener_that_then_dies_are_not_forgotten(world,
 
 @only_sqlite
 @virtual
-async def test_a_look_outlasts_an_outage_of_the_database(world, engine):
+async def test_a_reminder_outlasts_an_outage_of_the_database(world, engine):
     shop = Shop(world, engine)
     await world.start(shop.listener())
     await shop.commit(shop.outbox(), 1, dies=True)

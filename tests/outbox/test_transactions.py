@@ -160,7 +160,7 @@ def test_an_engine_that_cannot_serve_is_refused_with_the_fix():
 
 
 @only_sqlite
-def test_many_commits_share_one_look(engine, outbox, published, monkeypatch):
+def test_many_commits_share_one_reminder(engine, outbox, published, monkeypatch):
     # A slow machine then needs no second one.
     monkeypatch.setattr("wakeq.outbox.relay._COMMIT_TIME", 0)
     for n in range(20):

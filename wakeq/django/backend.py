@@ -15,8 +15,8 @@ from django.tasks.signals import task_enqueued
 from django.utils import timezone
 
 from listener.options import HandlerArguments, HandlerOptions
-from pubsub.jobs_details import DetailedJobs, Details
-from pubsub.jobs_publisher import KEEP
+from pubsub.jobs import KEEP
+from pubsub.jobs.details import DetailedJobs, Details
 from pubsub.wire import JobTag
 from triggers._runtime.clock import seconds
 from triggers.errors import ConfigurationError

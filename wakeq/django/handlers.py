@@ -16,7 +16,7 @@ from listener.app import Listener
 from listener.delivery import Defer, Delivery, Reject, Retry
 from listener.options import HandlerOptions
 from pubsub.dead_letters import DeadLetter
-from pubsub.jobs_details import DetailedJobs
+from pubsub.jobs.details import DetailedJobs
 from triggers._runtime.text import describe
 from triggers._runtime.user_code import guarded
 from triggers.errors import ConfigurationError

@@ -9,8 +9,8 @@ from django.tasks import TaskResult, TaskResultStatus
 from django.tasks.base import DEFAULT_TASK_PRIORITY, TaskError
 
 from pubsub.errors import JobCancelled, JobFailed
-from pubsub.jobs_details import Details
-from pubsub.jobs_state import Head
+from pubsub.jobs.details import Details
+from pubsub.jobs.state import Head
 from wakeq.django.declared import AnyTask
 from wakeq.django.messages import TaskMessage
 

@@ -19,7 +19,7 @@ from pubsub.queue import Queue
 from triggers._runtime.clock import Duration
 from triggers._runtime.loop_thread import running_loop
 from wakeq.django.project import Project, get_listener, get_project
-from wakeq.outbox.core import OutboxCore, look_queue_name
+from wakeq.outbox.core import OutboxCore, reminder_queue_name
 from wakeq.outbox.database import PAGE_ROWS, HeldRows, RunBlocking, Transaction, one_thread
 from wakeq.outbox.rows import Row
 
@@ -112,7 +112,7 @@ class Outbox:
         database = PurePath(connections.settings[alias]["NAME"] or "").stem
         self.core = OutboxCore(
             self._begin,
-            project.outbox_queues.get(alias) or look_queue_name(f"{alias} {database}"),
+            project.outbox_queues.get(alias) or reminder_queue_name(f"{alias} {database}"),
             blocking=True,
             headers=None,
             options=project.listener.describe().arguments,

@@ -20,7 +20,7 @@ from pubsub.headers import (
     gather_headers,
     with_trace,
 )
-from pubsub.jobs_details import job_pack
+from pubsub.jobs.publisher import job_pack
 from pubsub.packing import EncodedPack, Packer
 from pubsub.publisher import AsyncPublisher, require_items
 from pubsub.queue import Queue, require_queue
@@ -33,16 +33,16 @@ from triggers._runtime.forks import PerProcess
 from triggers._runtime.loop_thread import block_on, call_on, close_unattended, running_loop
 from triggers.events import LinkUp
 from wakeq.outbox.database import Begin
-from wakeq.outbox.relay import LOOK_DELAY, Relay
+from wakeq.outbox.relay import REMINDER_DELAY, Relay
 from wakeq.outbox.rows import Row, write_row
 
 T = TypeVar("T")
 
-_LOOK_LEASE = 10
+_REMINDER_LEASE = 10
 
 
-def look_queue_name(database: str) -> str:
-    """Each database needs its own queue, since only its own listeners can act on a look."""
+def reminder_queue_name(database: str) -> str:
+    """Each database needs its own queue, since only its own listeners can act on a reminder."""
     return "-".join(["wakeq-outbox", *re.findall("[a-z0-9]+", database.lower())])[:63].rstrip("-")
 
 
@@ -143,15 +143,15 @@ class OutboxCore:
         relay.connection.require_records(f"A job of queue {queue.name!r}")
         with tracing.sending(queue.name) as trace:
             insert(write_row(queue, job_pack(queue, item, tag, trace, relay.clock()), at))
-            self._request_look_early()
+            self._request_reminder_early()
             if trace:
                 tracing.sent_one(tag.id)
 
     def before_commit(self) -> None:
-        self._relay().block_for_look()
+        self._relay().block_for_reminder()
 
     async def before_commit_async(self) -> None:
-        await self._relay().wait_for_look()
+        await self._relay().wait_for_reminder()
 
     def commit(self, commit: Callable[[], None], rows: Sequence[Row], *, others: bool) -> None:
         """Call `commit`, and then `after_commit` in the way that its outcome needs."""
@@ -168,7 +168,7 @@ class OutboxCore:
         call_on(relay.loop, functools.partial(relay.send_committed, rows, others), Context())
 
     def attach(self, app: Listener) -> None:
-        """Have `app` act on looks. While it runs, this process's commits use its connections."""
+        """Have `app` act on reminders. While it runs, commits here use its connections."""
         if not isinstance(app, Listener):
             raise TypeError(f"attach takes a Listener, not {type(app).__name__}")
         relay: Relay
@@ -177,12 +177,12 @@ class OutboxCore:
             self.queue,
             size=1000,
             concurrency=1,
-            lease=_LOOK_LEASE,
+            lease=_REMINDER_LEASE,
             max_attempts=10**9,
-            max_retry_delay=LOOK_DELAY,
+            max_retry_delay=REMINDER_DELAY,
         )
-        async def look_in_outbox(looks: list[str]) -> None:
-            await relay.handle_look()
+        async def read_outbox(reminders: list[str]) -> None:
+            await relay.handle_reminder()
 
         @app.on_startup
         async def start() -> None:
@@ -221,14 +221,14 @@ class OutboxCore:
         if isinstance(queue, Topic):
             relay.connection.require_records(f"Topic {queue.name!r}")
         headers = with_trace(gather_headers(queue, self._headers_function, given), trace)
-        self._request_look_early()
+        self._request_reminder_early()
         return Packer(queue, packed=True, delay=wait, clock=relay.clock, headers=headers)
 
-    def _request_look_early(self) -> None:
-        """The look is then stored while the transaction goes on."""
+    def _request_reminder_early(self) -> None:
+        """The reminder is then stored while the transaction goes on."""
         relay = self._relay()
         if not relay.covers_commit():
-            call_on(relay.loop, relay.request_look, Context())
+            call_on(relay.loop, relay.request_reminder, Context())
 
     def _relay(self) -> Relay:
         here = running_loop()

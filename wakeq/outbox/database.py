@@ -14,7 +14,7 @@ R = TypeVar("R")
 PAGE_ROWS = 500
 """The most rows that one statement names."""
 _MAX_HELD_ROWS, _MAX_HELD_BYTES = 10_000, 32 * 1024 * 1024
-"""What a transaction, or a relay, keeps in memory. Further rows are left to the look."""
+"""What a transaction, or a relay, keeps in memory. Further rows are left to the reminder."""
 
 
 class Transaction(Protocol):

@@ -1,11 +1,11 @@
-"""Moves rows from the outbox's table to their queues, and stores looks."""
+"""Moves rows from the outbox's table to their queues, and stores reminders."""
 
 import asyncio
 import contextlib
 import math
 from collections.abc import Sequence
 
-from pubsub.jobs_details import create_job
+from pubsub.jobs.details import create_job
 from pubsub.packing import fit, new_id
 from pubsub.publisher import AsyncPublisher
 from pubsub.queue import Queue
@@ -22,11 +22,11 @@ from wakeq.outbox.rows import Row, read_destination, read_pack
 
 log = get_logger("wakeq.outbox")
 
-LOOK_DELAY = 15
+REMINDER_DELAY = 15
 _COMMIT_TIME = 10
-"""A commit starts with a look that is at least this far off. So one look serves for 5 seconds."""
-_LOOK_TIMEOUT = 1.0
-"""How long commits wait for a look to be stored, counted from when that began."""
+"""A commit starts with a reminder that is at least this far off. So each serves for 5 seconds."""
+_REMINDER_TIMEOUT = 1.0
+"""How long commits wait for a reminder to be stored, counted from when that began."""
 _GRACE = 2.0
 """How long a listener leaves rows to their own publisher, which may be alive and sending them."""
 _PAGE_BYTES = 8 * 1024 * 1024
@@ -34,24 +34,24 @@ _PAGE_BYTES = 8 * 1024 * 1024
 _DELETE_DELAY = 0.05
 _RECOVERY_SEND_TIMEOUT = 25.0
 _CLOSE_TIMEOUT = 3.0
-_LOOK_RETRY = Backoff(0.5, 5)
+_REMINDER_RETRY = Backoff(0.5, 5)
 
 
 class Relay:
     """It belongs to the event loop on which it is made."""
 
-    def __init__(self, begin: Begin, look_queue: Queue[str], publisher: AsyncPublisher) -> None:
-        self._begin, self._look_queue, self._publisher = begin, look_queue, publisher
+    def __init__(self, begin: Begin, reminder_queue: Queue[str], publisher: AsyncPublisher) -> None:
+        self._begin, self._reminder_queue, self._publisher = begin, reminder_queue, publisher
         self.connection = publisher._connection()
         self.loop, self.clock = asyncio.get_running_loop(), wall_clock()
         self._tasks, self._recoveries = Tasks(), Tasks()
 
-        self._look_due = -math.inf
-        """No listener gets the latest stored look before this time."""
-        self._look_needed = -math.inf
-        """Some row needs a look that comes no sooner than this."""
-        self._storing_look_since: float | None = None
-        self._look_stored = Signal()
+        self._reminder_due = -math.inf
+        """No listener gets the latest stored reminder before this time."""
+        self._reminder_needed = -math.inf
+        """Some row needs a reminder that comes no sooner than this."""
+        self._storing_reminder_since: float | None = None
+        self._reminder_stored = Signal()
 
         self._held = HeldRows()
         self._sent: list[str] = []
@@ -66,54 +66,54 @@ class Relay:
         await self._tasks.cancel(_CLOSE_TIMEOUT)
         await self._publisher.close()
 
-    # Storing looks
+    # Storing reminders
 
     def covers_commit(self) -> bool:
-        """Whether a stored look will find a commit that starts now. Any thread may ask."""
-        return self.loop.time() + _COMMIT_TIME <= self._look_due
+        """Whether a stored reminder will find a commit that starts now. Any thread may ask."""
+        return self.loop.time() + _COMMIT_TIME <= self._reminder_due
 
-    def request_look(self) -> None:
-        """Keep trying until a look is stored that comes `_COMMIT_TIME` from now, or later."""
-        self._look_needed = monotonic() + _COMMIT_TIME
-        if self._look_due < self._look_needed and self._storing_look_since is None:
-            self._storing_look_since = monotonic()
-            self._tasks.spawn(self._store_looks())
+    def request_reminder(self) -> None:
+        """Keep trying until a reminder is stored that comes `_COMMIT_TIME` from now, or later."""
+        self._reminder_needed = monotonic() + _COMMIT_TIME
+        if self._reminder_due < self._reminder_needed and self._storing_reminder_since is None:
+            self._storing_reminder_since = monotonic()
+            self._tasks.spawn(self._store_reminders())
 
-    async def wait_for_look(self) -> None:
-        """Wait until a look covers a commit that starts now, or for `_LOOK_TIMEOUT`.
+    async def wait_for_reminder(self) -> None:
+        """Wait until a reminder covers a commit that starts now, or for `_REMINDER_TIMEOUT`.
 
         That time counts from the start of an outage, so only its first commits wait.
         """
-        self.request_look()
-        if self._storing_look_since is not None:
-            left = self._storing_look_since + _LOOK_TIMEOUT - monotonic()
+        self.request_reminder()
+        if self._storing_reminder_since is not None:
+            left = self._storing_reminder_since + _REMINDER_TIMEOUT - monotonic()
             if left > 0:
-                await self._look_stored.wait(left)
+                await self._reminder_stored.wait(left)
 
-    def block_for_look(self) -> None:
-        """`wait_for_look`, for another thread."""
+    def block_for_reminder(self) -> None:
+        """`wait_for_reminder`, for another thread."""
         if not self.covers_commit():
             # A listener's loop may be stuck or ending, so this thread keeps the time too.
             with contextlib.suppress(TimeoutError, RuntimeError):
-                waiting = asyncio.run_coroutine_threadsafe(self.wait_for_look(), self.loop)
-                _result(waiting, self.loop, _LOOK_TIMEOUT)
+                waiting = asyncio.run_coroutine_threadsafe(self.wait_for_reminder(), self.loop)
+                _result(waiting, self.loop, _REMINDER_TIMEOUT)
 
-    async def _store_looks(self) -> None:
+    async def _store_reminders(self) -> None:
         failures = 0
-        while self._look_due < self._look_needed:
+        while self._reminder_due < self._reminder_needed:
             began = monotonic()
-            look = Pack([new_id()], wall_time(), [self._look_queue.codec.encode("look")])
+            reminder = Pack([new_id()], wall_time(), [self._reminder_queue.codec.encode("look")])
             try:
-                await self.connection.sender(self._look_queue, LOOK_DELAY).send(look)
+                await self.connection.sender(self._reminder_queue, REMINDER_DELAY).send(reminder)
             except Exception as error:
                 if not failures:
                     log.warning("The outbox cannot reach its listeners: %s", describe(error))
                 failures += 1
-                await asyncio.sleep(_LOOK_RETRY.delay(failures))
+                await asyncio.sleep(_REMINDER_RETRY.delay(failures))
             else:
-                self._look_due = began + LOOK_DELAY
-                self._look_stored.notify()
-        self._storing_look_since = None
+                self._reminder_due = began + REMINDER_DELAY
+                self._reminder_stored.notify()
+        self._storing_reminder_since = None
 
     # Sending what this process has committed
 
@@ -123,8 +123,8 @@ class Relay:
                 self._tasks.spawn(self._send_and_delete(row))
             else:
                 others = True
-        if others or self._look_due <= monotonic():
-            self.request_look()
+        if others or self._reminder_due <= monotonic():
+            self.request_reminder()
 
     async def _send_and_delete(self, row: Row) -> None:
         try:
@@ -169,22 +169,22 @@ class Relay:
         if not self._failing:
             self._failing = True
             log.warning("Rows stay in the outbox, for a listener to send: %s", describe(error))
-        self.request_look()
+        self.request_reminder()
 
     # Recovering what any process has left
 
-    async def handle_look(self) -> None:
-        """If rows remain, the next look is stored before this one is deleted."""
+    async def handle_reminder(self) -> None:
+        """If rows remain, the next reminder is stored before this one is deleted."""
         if not await self._recover():
-            self.request_look()
-            needed = self._look_needed
-            while self._look_due < needed:
-                await self._look_stored.wait()
+            self.request_reminder()
+            needed = self._reminder_needed
+            while self._reminder_due < needed:
+                await self._reminder_stored.wait()
 
     def recover_soon(self) -> None:
         async def recover() -> None:
             try:
-                await self.handle_look()
+                await self.handle_reminder()
             except Exception as error:
                 self._leave_to_listener(error)
 
