@@ -320,7 +320,6 @@ class Service:
     async def _shut_down(self) -> None:
         self.lifecycle.stop()
         stopping = [self._stop_consumer(name) for name in self.consumers]
-        stopping += [one.close() for features in self._features.values() for one in features]
         await all_of([_log_stop(), *stopping, self._router.close(), self._tasks.cancel()])
         await self._plan.bus_observers.finish(self.lifecycle.failure)
         for hook in reversed(self._plan.shutdown_hooks):
@@ -330,8 +329,14 @@ class Service:
                 log.exception("A shut-down hook failed")
 
     async def _stop_consumer(self, name: str) -> None:
-        consumer = self.consumers[name]
-        await consumer.stop(self._plan.shutdown_timeout, lambda: self._retiring)
+        consumer, features = self.consumers[name], self._features[name]
+        # Jobs serve every message to its end, and may start a task for the very last one.
+        jobs = next(one for one in features if isinstance(one, Jobs))
+        stopping = consumer.stop(self._plan.shutdown_timeout, lambda: self._retiring)
+        try:
+            await all_of([stopping, *(one.close() for one in features if one is not jobs)])
+        finally:
+            await jobs.close()
         await consumer.hooks.close(self._plan.queues[name].observers, self.lifecycle.failure)
 
 
