@@ -52,6 +52,7 @@ _MAX_PLAIN_BYTES = 4096
 # XML forbids most of these, and a parser may rewrite a CR or trim the text's end.
 _UNSAFE_IN_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]")
 _DIGITS_AND_E = re.compile(rb"[0-9]+[eE][0-9]+")
+_HUGE_EXPONENT = re.compile(rb"[eE]\+?[0-9]{3}")
 _NAME_A_FORMAT = (
     'Declare the queue with format="text" to get the text as it is, or with format="bytes" to get '
     "the bytes behind its base64"
@@ -258,7 +259,7 @@ def encode(pack: Pack) -> str | None:
         fields["death"] = {
             k: v for k, v in asdict(pack.death).items() if v or k in ("reason", "at")
         }
-    fields["enqueued"] = round(pack.enqueued, 6)
+    fields["enqueued"] = round(pack.enqueued * 1e6) / 1e6
     if pack.job:
         fields["job"], fields["positions"] = pack.job, _as_runs(pack.positions)
     if pack.unknown:
@@ -453,6 +454,11 @@ def _if_json(data: bytes, queue: Queue[Any] | None) -> bytes | None:
     if isinstance(value, float) and not _is_intact(value, body.strip(), queue):
         raise Unreadable(
             f"the message reads as a number that overflows or changes when parsed. {_NAME_A_FORMAT}"
+        )
+    if _HUGE_EXPONENT.search(body) and to_json(value).count(b"Infinity") > body.count(b"Infinity"):
+        raise Unreadable(
+            "the message holds a number that overflows when parsed; if that is an id, its "
+            f"producer must put it in quotes. {_NAME_A_FORMAT}"
         )
     if queue and queue.item_type in (str, bytes) and isinstance(value, int | float):
         raise Unreadable(f"the message reads as JSON that is not a string. {_NAME_A_FORMAT}")

@@ -171,6 +171,17 @@ def test_a_bare_number_that_keeps_its_value_is_an_item(text):
     assert read(text, Queue("jobs")).bodies == [text.encode()]
 
 
+@pytest.mark.parametrize("text", ['{"id": 47e9120553}', '[[-1E+400], "Infinity"]'])
+def test_a_number_that_overflows_inside_a_bare_item_is_unreadable(text):
+    with pytest.raises(Unreadable, match="in quotes"):
+        read(text, Queue("jobs"))
+
+
+@pytest.mark.parametrize("text", ['{"id": "47e9120553"}', '[1e300, Infinity, "e999"]'])
+def test_a_bare_item_in_which_nothing_overflows_is_an_item(text):
+    assert read(text, Queue("jobs")).bodies == [text.encode()]
+
+
 def test_an_item_type_decides_what_a_bare_number_means():
     assert read("0.10000000000000001", Queue("jobs", float)).bodies == [b"0.10000000000000001"]
     for text, item_type in [("1e999", float), ("1234567890", str)]:
