@@ -271,7 +271,7 @@ class Consumer(Reader):
         for _ in range(len(self._with_news)):
             if not (message := self.leased.get(self._with_news.popleft())):
                 continue
-            if self.client.deletes_many and (receipt := message.begin_plain_delete()):
+            if self.client.is_local and (receipt := message.begin_plain_delete()):
                 self._to_delete[message.shard][message] = receipt
                 self.settling += 1
             else:

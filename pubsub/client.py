@@ -51,6 +51,10 @@ class AsyncClient:
                 never_finalize(connections[loop])
         return connections[loop]
 
+    def _connection_on(self, loop: asyncio.AbstractEventLoop) -> Connection | None:
+        """The connection that this loop has open, if any. For any thread."""
+        return None if self._closed else self._connections.get().get(loop)
+
     def _connect(self) -> Connection:
         return Connection(self._settings, self._requests)
 
@@ -77,3 +81,8 @@ class AsyncClient:
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.close()
+
+
+def connection_of(client: AsyncClient) -> Connection:
+    """For code that is built on a client, and shares its connection."""
+    return client._connection()

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from pubsub.keys import Keys, KeyWriter
@@ -12,9 +13,9 @@ from pubsub.packing import EncodedPack, fit
 from pubsub.queue import Queue, require_queue
 from pubsub.queue_client import OnMissing, QueueClient
 from pubsub.records import RecordClient
-from pubsub.sender import Destination, Due, InQueue, Outage, Sender, SendTasks
+from pubsub.sender import NOW, Destination, Due, InQueue, Outage, Sender, SendTasks
 from pubsub.settings import Settings
-from pubsub.stores.base import MAX_VISIBILITY
+from pubsub.stores.base import MAX_VISIBILITY, LocalQueueStore
 from pubsub.timers import LONGEST_WAIT_IN_QUEUE, StateChanges, Timers, TimerWriter
 from pubsub.topics import Subscribers, Topic, TopicSender, refuse_topic
 from pubsub.wire import Pack
@@ -30,6 +31,7 @@ class Connection:
         self.requests = requests
         """Storage requests made, by queue."""
         self.store, self.blobs = settings.storage.connect(create=settings.create)
+        self._is_local = isinstance(self.store, LocalQueueStore)
         self.records = RecordClient(settings, requests) if settings.records else None
         """None if records are turned off."""
         self.bus = settings.bus.connect() if settings.bus else None
@@ -106,6 +108,12 @@ class Connection:
             )
         return self._sender(queue, delay, lambda: InQueue(self.queue_client(queue), delay))
 
+    def local_sender(self, queue: Queue[Any]) -> Sender | None:
+        """The sender whose `put_blocking` serves this queue, if it exists yet. For any thread."""
+        if not self._is_local or queue.key or queue.format != "wakeq" or isinstance(queue, Topic):
+            return None
+        return self._senders.get((queue.name, queue.shards, queue.format, 0))
+
     def stream_sender(self, queue: Queue[Any], due: Due) -> Sender:
         """Like `sender`, for items that come over time: the wait for a set time gets shorter."""
         sender = self.sender(queue, due.delay)
@@ -126,6 +134,10 @@ class Connection:
     async def now(self) -> float:
         """The store's time. Only records reveal it, so without them it is this machine's."""
         return await self.records.now() if self.records else wall_time()
+
+    async def due_at(self, at: datetime) -> Due:
+        wait = at.timestamp() - await self.now()
+        return Due(math.ceil(wait), at.timestamp()) if wait > 0 else NOW
 
     async def put_back(
         self, queue: Queue[Any], pack: Pack, wait: float, text: str | None = None

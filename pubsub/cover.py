@@ -36,6 +36,9 @@ class Instant(NamedTuple):
     monotonic: float
     wall: float
 
+    def is_before(self, other: "Instant") -> bool:
+        return self.monotonic < other.monotonic and self.wall < other.wall
+
 
 _NEVER = Instant(-math.inf, -math.inf)
 
@@ -91,7 +94,9 @@ class Cover:
         self._triggered_serial = 0
         self._forced_serial = 0
         self._forced_cover = 0.0
-        self._until, self._covered_shards = _NEVER, 0
+        self._until = _NEVER
+        self._running = _NEVER, 0
+        """The end and the shards of the last accepted cover, as one value for other threads."""
         self._shards_since_plan = 0
         self._last_cover = 0.0
         self._store_times = deque([-math.inf], maxlen=_GAPS_IN_AVERAGE + 1)
@@ -99,13 +104,21 @@ class Cover:
     def stored(self, now: Instant, shard: int) -> Stored:
         self._store_times.append(now.monotonic)
         self._shards_since_plan = max(self._shards_since_plan, shard + 1)
-        if shard >= self._covered_shards:
+        if shard >= self._running[1]:
             self._until = _NEVER  # Or it would cover later stores, and not this one.
         if self.needs_trigger:
             # If the wall clock steps back, what covers this store must still cover earlier ones.
             now = now._replace(wall=max(now.wall, self._latest.at.wall))
         self._latest = Stored(self._latest.serial + 1, now)
         return self._latest
+
+    def stored_in_cover(self, now: Instant, shard: int) -> bool:
+        """Any thread may call this in place of `stored`, which is still needed after False."""
+        until, shards = self._running
+        if shard >= shards or not now.is_before(until):
+            return False
+        self._store_times.append(now.monotonic)
+        return True
 
     def force_trigger(self, cover: float) -> Stored:
         """Ask for a fresh trigger with at least this cover, whatever cover is running."""
@@ -115,9 +128,7 @@ class Cover:
         return Stored(self._latest.serial, Instant(math.inf, math.inf))
 
     def covers(self, stored: Stored) -> bool:
-        return stored.serial <= self._triggered_serial or (
-            stored.at.monotonic < self._until.monotonic and stored.at.wall < self._until.wall
-        )
+        return stored.serial <= self._triggered_serial or stored.at.is_before(self._until)
 
     @property
     def needs_trigger(self) -> bool:
@@ -143,7 +154,7 @@ class Cover:
             self._forced_cover = 0
         until = Instant(plan.at.monotonic + plan.cover, plan.at.wall + plan.cover)
         self._until = until if self._shards_since_plan <= plan.shards else _NEVER
-        self._covered_shards = plan.shards
+        self._running = until, plan.shards
 
     def is_idle(self, now: float) -> bool:
         """Whether it owes no trigger, and no cover or stream is running."""

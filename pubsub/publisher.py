@@ -11,7 +11,7 @@ import asyncio
 import contextlib
 import math
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, Iterable, Iterator
 from datetime import datetime
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, Unpack
 
@@ -22,17 +22,24 @@ from pubsub.client import AsyncClient
 from pubsub.connection import Connection
 from pubsub.cover import Stored
 from pubsub.errors import InvalidItem, NotAnnounced, PublishError
-from pubsub.headers import NO_HEADERS, TRACE_HEADERS, Headers, check_headers, with_trace
+from pubsub.headers import (
+    Headers,
+    HeadersFunction,
+    check_headers_function,
+    gather_headers,
+    with_trace,
+)
 from pubsub.packing import EncodedPack, Packer, fit, new_id, own_id
-from pubsub.queue import Queue, require_queue
+from pubsub.queue import Queue
 from pubsub.sender import NOW, Due, Sender
 from pubsub.settings import Options
 from pubsub.wire import JobTag, Pack
 from triggers._runtime.blocking import BlockingClient, blocking
-from triggers._runtime.clock import Duration, seconds, wall_clock, wall_time
+from triggers._runtime.clock import Duration, monotonic, seconds, wall_clock, wall_time
 from triggers._runtime.log import get_logger
+from triggers._runtime.loop_thread import running_loop
+from triggers._runtime.native_threads import threads_are_greenlets
 from triggers._runtime.text import describe
-from triggers._runtime.user_code import is_async
 from triggers.errors import ConfigurationError, Unavailable, WakeqError
 from triggers.events import MAX_COVER
 
@@ -40,7 +47,6 @@ log = get_logger("wakeq.publisher")
 
 T = TypeVar("T")
 OnUnannounced = Literal["raise", "log"]
-HeadersFunction = Callable[[], Headers | None]
 
 LINGER = 0.25
 """The longest that an item of `publish_many` waits for its pack to fill, unless storage is slow."""
@@ -67,11 +73,7 @@ class AsyncPublisher(AsyncClient):
     ) -> None:
         if on_unannounced not in ("raise", "log"):
             raise ValueError(f"on_unannounced must be 'raise' or 'log', not {on_unannounced!r}")
-        if headers is not None and (not callable(headers) or is_async(headers)):
-            raise TypeError(
-                "a publisher's headers must be a plain function that returns them, "
-                'such as lambda: {"service": "shop"}'
-            )
+        check_headers_function(headers)
         super().__init__(**options)
         self._headers_function, self._on_unannounced = headers, on_unannounced
 
@@ -156,53 +158,41 @@ class AsyncPublisher(AsyncClient):
         await channel.send(event, attempts=5)
 
     def _gather_headers(self, queue: Queue[Any], given: Headers | None) -> Headers:
-        """The publisher's own headers, overridden by those that the call gives."""
-        require_queue(queue)
-        own = self._headers_function() if self._headers_function else None
-        if own is None and given is None:
-            return NO_HEADERS
-        try:
-            parts = [check_headers(part) for part in (own, given) if part is not None]
-            headers = parts[0] if len(parts) == 1 else check_headers({**parts[0], **parts[1]})
-        except InvalidItem as error:
-            raise InvalidItem(f"Queue {queue.name!r} refused the headers: {error}") from None
-        if queue.format != "wakeq" and (names := headers.keys() - TRACE_HEADERS):
-            raise InvalidItem(
-                f"Queue {queue.name!r} has format={queue.format!r}, which cannot carry headers "
-                f"such as {min(names)[:50]!r}. Put the value in the item, and pass no headers= "
-                "to this call or to its publisher"
-            )
-        return headers
+        return gather_headers(queue, self._headers_function, given)
 
     async def _publish(
         self, queue: Queue[T], item: T, delay: Duration, at: datetime | None, headers: Headers
     ) -> str:
         due = _due_after(delay) if at is None else await self._due_at(at, delay)
-        sender = self._connection().sender(queue, due.delay)
         with tracing.sending(queue.name) as trace:
-            if trace:
-                headers = with_trace(headers, trace)
-            try:
-                body = queue.codec.encode(item)
-                key = own_id(queue, item)
-                pack = Pack([key or new_id()], wall_time(), [body], [headers] if headers else None)
-                pack.typed = queue.is_typed
-                if queue.format == "wakeq":
-                    stored, item_id = await sender.store(pack, due), pack.ids[0]
-                else:  # A bare message has no place for an id, so the item takes the message's.
-                    stored, item_id = await sender.put(fit(pack, queue.format)[0], due)
-            except InvalidItem as error:
-                raise InvalidItem(f"Queue {queue.name!r} refused the item: {error}") from None
-            except Unavailable as error:
-                await sender.wait_for_unconfirmed()
-                raise PublishError(
-                    f"The item is not known to be stored in queue {queue.name!r}, though it may "
-                    f"still run: {error}"
-                ) from error
-            if trace:
-                tracing.sent_one(key or item_id)
-            await self._wait_until_covered(sender, stored, 1)
-        return key or item_id
+            pack = _pack_of_one(queue, item, with_trace(headers, trace), wall_time())
+            return await self._store_one(queue, pack, due, traced=bool(trace))
+
+    async def _store_one(
+        self, queue: Queue[Any], pack: Pack, due: Due, *, traced: bool = False
+    ) -> str:
+        sender, item_id = self._connection().sender(queue, due.delay), pack.ids[0]
+        try:
+            if queue.format == "wakeq":
+                stored = await sender.store(pack, due)
+            else:  # A bare message has no place for an id, so the item takes the message's.
+                stored, message_id = await sender.put(fit(pack, queue.format)[0], due)
+                item_id = item_id if queue.id else message_id
+        except InvalidItem as error:
+            raise _refusal(queue, error) from None
+        except Unavailable as error:
+            await sender.wait_for_unconfirmed()
+            raise PublishError(
+                f"The item is not known to be stored in queue {queue.name!r}, though it may "
+                f"still run: {error}"
+            ) from error
+        if traced:
+            tracing.sent_one(item_id)
+        await self._wait_until_covered(sender, stored, 1)
+        return item_id
+
+    async def _cover_one(self, sender: Sender, shard: int) -> None:
+        await self._wait_until_covered(sender, sender.cover(shard, 1, monotonic()), 1)
 
     async def _open_stream(
         self,
@@ -259,12 +249,11 @@ class AsyncPublisher(AsyncClient):
         if seconds(delay, "delay"):
             raise ValueError("pass either at or delay, not both")
         try:
-            wait = at.timestamp() - await self._connection().now()
+            return await self._connection().due_at(at)
         except Unavailable as error:
             raise PublishError(
                 f"Nothing was stored, since at= needs the store's time: {error}"
             ) from error
-        return Due(math.ceil(wait), at.timestamp()) if wait > 0 else NOW
 
     def _connect(self) -> Connection:
         connection = super()._connect()
@@ -276,6 +265,18 @@ def require_items(items: object, call: str) -> None:
     one_item = isinstance(items, str | bytes | dict | BaseModel)
     if one_item or not isinstance(items, Iterable | AsyncIterable):
         raise TypeError(f"{call} takes an iterable of items, not {type(items).__name__}")
+
+
+def _pack_of_one(queue: Queue[T], item: T, headers: Headers, now: float) -> Pack:
+    try:
+        body, item_id = queue.codec.encode(item), own_id(queue, item) or new_id()
+    except InvalidItem as error:
+        raise _refusal(queue, error) from None
+    return Pack([item_id], now, [body], [headers] if headers else None, typed=queue.is_typed)
+
+
+def _refusal(queue: Queue[Any], error: InvalidItem) -> InvalidItem:
+    return InvalidItem(f"Queue {queue.name!r} refused the item: {error}")
 
 
 def _due_after(delay: Duration) -> Due:
@@ -313,8 +314,27 @@ class Publisher(BlockingClient[AsyncPublisher]):
         headers: Headers | None = None,
     ) -> str:
         """Store one item, to run no sooner than `delay` from now, or than `at`. Returns its id."""
-        headers = self._client._gather_headers(queue, headers)
-        return self._wait(self._client._publish(queue, item, delay, at, headers))
+        client = self._client
+        headers = client._gather_headers(queue, headers)
+        sender = self._local_sender(queue) if at is None and _due_after(delay) is NOW else None
+        if sender is None:
+            return self._wait(client._publish(queue, item, delay, at, headers))
+        pack = _pack_of_one(queue, item, headers, sender.wall_time())
+        if (put := sender.put_blocking(pack)) is None:
+            return self._wait(client._store_one(queue, pack, NOW))
+        if not put.is_covered:
+            self._wait(client._cover_one(sender, put.shard))
+        return pack.ids[0]
+
+    def _local_sender(self, queue: Queue[Any]) -> Sender | None:
+        """Handing an item to the event loop takes longer than the embedded store's write."""
+        loop = self._loop()
+        connection = self._client._connection_on(loop)
+        sender = connection and connection.local_sender(queue)
+        # Neither an event loop nor gevent's other greenlets may be held up by the disk.
+        if not sender or running_loop() is loop or threads_are_greenlets() or tracing.is_on():
+            return None
+        return sender
 
     def publish_many(
         self,

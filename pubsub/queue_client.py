@@ -15,7 +15,7 @@ from pubsub.packing import EncodedPack, fit
 from pubsub.queue import Queue
 from pubsub.retrier import TIMEOUT as TIMEOUT
 from pubsub.retrier import Retrier
-from pubsub.stores.base import BlobStore, DeletesMany, Message, QueueStore
+from pubsub.stores.base import BlobStore, LocalQueueStore, Message, QueueStore
 from pubsub.wire import Pack
 from triggers._runtime.tasks import all_of
 from triggers.errors import ConfigurationError
@@ -44,7 +44,9 @@ class QueueClient:
     ) -> None:
         self.queue, self.blobs = queue, blobs
         self._store, self._missing = store, missing
-        self.deletes_many = isinstance(store, DeletesMany)
+        self._local = store if isinstance(store, LocalQueueStore) else None
+        self.is_local = self._local is not None
+        """Only then can `put_blocking` and `delete_many` be used."""
         self._creating = asyncio.Lock()
         self._creations = 0
         self._requests, self._pacers = requests, pacers
@@ -68,6 +70,13 @@ class QueueClient:
         return await self._retry(
             lambda: self._store.put(name, text, delay), shard, on_unconfirmed, required=True
         )
+
+    def put_blocking(self, shard: int, text: str) -> bool:
+        """Try to store a message on the caller's thread, which may be any."""
+        assert self._local
+        if is_stored := self._local.put_blocking(self.name(shard), text):
+            self._requests[self.queue.name] += 1
+        return is_stored
 
     async def put_leased(self, shard: int, text: str, seconds: int) -> Message:
         """Store a message that the caller holds for `seconds`, as if it had leased it."""
@@ -134,9 +143,9 @@ class QueueClient:
 
     async def delete_many(self, shard: int, receipts: Mapping[str, str]) -> Collection[str]:
         """One attempt, with no retry. Each message counts as a request, as it would on Azure."""
-        assert isinstance(self._store, DeletesMany)
+        assert self._local
         self._requests[self.queue.name] += len(receipts)
-        return await self._store.delete_many(self.name(shard), receipts)
+        return await self._local.delete_many(self.name(shard), receipts)
 
     async def clear(
         self, shard: int, on_still_clearing: Callable[[], Awaitable[None]] | None = None

@@ -24,8 +24,9 @@ from pubsub.packing import EncodedPack, fit
 from pubsub.queue import Queue
 from pubsub.queue_client import QueueClient
 from pubsub.wire import MAX_PACK_ITEMS, Pack
-from triggers._runtime.clock import monotonic, wall_time
+from triggers._runtime.clock import monotonic, wall_clock, wall_time
 from triggers._runtime.log import get_logger
+from triggers._runtime.loop_thread import call_on
 from triggers._runtime.tasks import Signal, Tasks, all_of
 from triggers.channel import RESEND, Channel
 from triggers.errors import ConfigurationError, Throttled, WakeqError
@@ -89,6 +90,12 @@ class Unreported:
         self.first_due = min(self.first_due, due_at)
 
 
+class PutBlocking(NamedTuple):
+    shard: int
+    is_covered: bool
+    """If not, the caller must go on to `Sender.cover`, on the event loop."""
+
+
 class Destination(Protocol):
     """Where a sender stores its messages, and what its triggers say of them."""
 
@@ -111,6 +118,9 @@ class InQueue:
     ) -> tuple[str, float]:
         delay = self._delay()
         return await self._client.put(shard, encoded, delay, on_unconfirmed), monotonic() + delay
+
+    def put_blocking(self, shard: int, text: str) -> bool:
+        return self._client.put_blocking(shard, text)
 
     def trigger_fields(self, work: Unreported, cover: float) -> dict[str, Any]:
         delay = self._delay()
@@ -149,6 +159,8 @@ class Sender:
     ) -> None:
         self._channel, self._tasks, self.outage = channel, tasks, outage
         self._queue, self._account, self._destination = queue, account, destination
+
+        self._loop, self.wall_time = asyncio.get_running_loop(), wall_clock()
 
         self._queued: deque[QueuedPack] = deque()
         self._shared_puts = 0
@@ -243,11 +255,33 @@ class Sender:
         except asyncio.CancelledError:
             self.cover_unconfirmed()
             raise
+        return self.cover(shard, len(encoded.pack), due_at), message_id
+
+    def put_blocking(self, pack: Pack) -> PutBlocking | None:
+        """Try to store one item on the caller's thread. See `Connection.local_sender`."""
+        assert isinstance(self._destination, InQueue)
+        # Callers that overlap do better to share a message.
+        if self._shared_puts or self._tasks.closed or len(pack.bodies[0]) > _MAX_SHARED_BYTES:
+            return None
+        if (text := fit(pack)[0].text) is None:
+            return None
+        shard = self._spread.next_shard(1, self._loop.time())
+        try:
+            if not self._destination.put_blocking(shard, text):
+                return None
+            now = Instant(self._loop.time(), self.wall_time())
+            return PutBlocking(shard, not self._channel or self._cover.stored_in_cover(now, shard))
+        except BaseException:
+            call_on(self._loop, self.cover_unconfirmed)
+            raise
+
+    def cover(self, shard: int, items: int, due_at: float) -> Stored:
+        """A message has been stored. Start a trigger for it, unless it is covered already."""
         stored = self._cover.stored(_now(), shard)
         if not self._cover.covers(stored):
-            self._unreported.add_message(shard, len(encoded.pack), due_at)
+            self._unreported.add_message(shard, items, due_at)
             self._start_triggers()
-        return stored, message_id
+        return stored
 
     # Triggering
 

@@ -14,7 +14,7 @@ from listener import Listener, Reject, State, telemetry
 from listener.handler import CallChain
 from pubsub import AsyncAdmin, AsyncPublisher, Publisher, Queue
 from pubsub.settings import read_settings
-from pubsub.stores.base import MAX_MESSAGE_BYTES, DeletesMany
+from pubsub.stores.base import MAX_MESSAGE_BYTES, LocalQueueStore
 from tests.support.waiting import until
 
 
@@ -133,7 +133,7 @@ class GatedStorage:
 
         queues.lease = lease_when_open
         queues.delete = functools.partial(delete_and_note, queues.delete)
-        if isinstance(queues, DeletesMany):
+        if isinstance(queues, LocalQueueStore):
             queues.delete_many = functools.partial(delete_and_note, queues.delete_many)
         self.queues = queues
         return queues, blobs

@@ -92,8 +92,12 @@ class QueueStore(Protocol):
     async def close(self) -> None: ...
 
 
-class DeletesMany(ABC):
-    """A queue store that, unlike Azure's, can delete many messages in one call."""
+class LocalQueueStore(ABC):
+    """The shortcuts that a `QueueStore` on this machine has, and Azure's has not."""
+
+    @abstractmethod
+    def put_blocking(self, queue: str, text: str) -> bool:
+        """Try a `put` on the caller's thread, which may be any. After False, use `put` itself."""
 
     @abstractmethod
     async def delete_many(self, queue: str, receipts: Mapping[str, str]) -> Collection[str]:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from pubsub.stores.base import BlobStore, QueueStore, RecordStore
 from pubsub.stores.local_blobs import FolderBlobs, MemoryBlobs, MemoryContainer
-from pubsub.stores.sqlite.database import FileDatabase, MemoryDatabase
+from pubsub.stores.sqlite.blocking_puts import BlockingPuts
+from pubsub.stores.sqlite.database import FILE_NAME, FileDatabase, MemoryDatabase
 from pubsub.stores.sqlite.queues import SqliteQueues
 from pubsub.stores.sqlite.records import SqliteRecords
 
@@ -27,7 +28,8 @@ class FolderStorage:
         return f"FolderStorage({str(self.folder)!r})"
 
     def connect(self, *, create: bool = True) -> tuple[QueueStore, BlobStore]:
-        return SqliteQueues(self._database()), FolderBlobs(self.folder, create)
+        queues = SqliteQueues(self._database(), BlockingPuts(self.folder / FILE_NAME))
+        return queues, FolderBlobs(self.folder, create)
 
     def connect_records(self, *, create: bool = True) -> RecordStore:
         return SqliteRecords(self._database(), create)

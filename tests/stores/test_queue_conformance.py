@@ -8,7 +8,7 @@ import time
 import pytest
 
 from pubsub.errors import LeaseLost, QueueNotFound
-from pubsub.stores.base import MAX_MESSAGE_BYTES, MAX_VISIBILITY, DeletesMany
+from pubsub.stores.base import MAX_MESSAGE_BYTES, MAX_VISIBILITY, LocalQueueStore
 from tests.support.waiting import until
 
 
@@ -222,7 +222,7 @@ async def test_times_and_limits_out_of_bounds_are_refused(store, queue):
 
 
 async def test_deleting_many_takes_only_the_messages_whose_receipts_are_fresh(store, queue):
-    if not isinstance(store, DeletesMany):
+    if not isinstance(store, LocalQueueStore):
         pytest.skip("Azure deletes one message a request")
     for text in "abcd":
         await store.put(queue, text)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar
 
 from triggers._runtime.forks import PerProcess
-from triggers._runtime.loop_thread import block_on, close_unattended
+from triggers._runtime.loop_thread import block_on, close_unattended, shared_loop
 
 
 class _AsyncClient(Protocol):
@@ -48,7 +48,10 @@ class BlockingClient(Generic[A]):
         return wrapper
 
     def _wait(self, work: Coroutine[Any, Any, R]) -> R:
-        return block_on(work, self._borrowed_loop.get_if_made() if self._borrowed_loop else None)
+        return block_on(work, self._loop())
+
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        return (self._borrowed_loop and self._borrowed_loop.get_if_made()) or shared_loop()
 
     def close(self) -> None:
         """Finish what is under way, then disconnect."""

@@ -76,16 +76,24 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
         return None
 
 
-def block_on(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None = None) -> T:
+def shared_loop() -> asyncio.AbstractEventLoop:
+    return _shared_loop.get()
+
+
+def block_on(
+    work: Coroutine[Any, Any, T],
+    loop: asyncio.AbstractEventLoop | None = None,
+    timeout: float | None = None,
+) -> T:
     """Run `work` on `loop`, or else on this process's shared loop, and wait for its result."""
-    loop = loop or _shared_loop.get()
+    loop = loop or shared_loop()
     if running_loop() is loop:
         work.close()
         raise RuntimeError(
             "a blocking wakeq call would stop the event loop that has to serve it; in async code "
             "use app.async_publisher, AsyncPublisher or AsyncEventBus"
         )
-    return _result(asyncio.run_coroutine_threadsafe(work, loop), loop)
+    return _result(asyncio.run_coroutine_threadsafe(work, loop), loop, timeout)
 
 
 def _result(future: Future[T], loop: asyncio.AbstractEventLoop, timeout: float | None = None) -> T:

@@ -37,6 +37,10 @@ def among_native_threads() -> contextlib.AbstractContextManager[object]:
     return contextlib.closing(watcher)
 
 
+def threads_are_greenlets() -> bool:
+    return _gevent() is not None
+
+
 def _gevent() -> Any:
     monkey = sys.modules.get("gevent.monkey")
     return sys.modules["gevent"] if monkey and monkey.is_module_patched("threading") else None

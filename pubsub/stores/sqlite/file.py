@@ -82,7 +82,7 @@ class DatabaseFile:
     """Opens on first use, and again after a fork or after its file was replaced."""
 
     def __init__(self, path: Path) -> None:
-        self._folder, self._path = path.parent, path
+        self._folder, self._path = path.parent, str(path)
         self._transaction: Transaction | None = None
         self._inode = 0
         self._may_shrink_at = 0.0
@@ -114,10 +114,15 @@ class DatabaseFile:
                 self._transaction.connection.close()
             self._transaction = self._durable = None
 
-    def _attempt(self, access: Access, work: Callable[[Transaction], R]) -> R:
+    def current(self) -> Transaction:
+        """Open the file if need be. The caller must hold `lock` for as long as it uses this."""
         if self._transaction and self._inode != self._current_inode():
             self.close()  # The file was deleted or replaced, so nobody else would see a write.
-        transaction = self._transaction = self._transaction or self._open()
+        self._transaction = self._transaction or self._open()
+        return self._transaction
+
+    def _attempt(self, access: Access, work: Callable[[Transaction], R]) -> R:
+        transaction = self.current()
         connection = transaction.connection
         durable = access is Access.DURABLE_WRITE
         if access is not Access.READ and self._durable != durable:
@@ -141,7 +146,7 @@ class DatabaseFile:
         with _creating, contextlib.ExitStack() as on_failure:
             disk.make_folder(self._folder)
             with contextlib.suppress(FileExistsError):
-                os.close(disk.create_file(self._path))  # SQLite gives its log the same mode.
+                os.close(disk.create_file(Path(self._path)))  # SQLite gives its log the same mode.
                 disk.sync_folder(self._folder)
             self._inode = os.stat(self._path).st_ino
             connection = sqlite3.connect(

@@ -7,7 +7,8 @@ import orjson
 
 from pubsub.errors import LeaseLost, QueueNotFound
 from pubsub.stores import rules
-from pubsub.stores.base import DeletesMany, Message
+from pubsub.stores.base import LocalQueueStore, Message
+from pubsub.stores.sqlite.blocking_puts import BlockingPuts
 from pubsub.stores.sqlite.database import Database
 from pubsub.stores.sqlite.file import Access, Transaction
 
@@ -18,11 +19,11 @@ _MessageRow = tuple[str, str, int, float]
 _MAX_UNHIDDEN_PER_READ = 128  # Keeps a read quick when many messages fall due at once.
 
 
-class SqliteQueues(DeletesMany):
+class SqliteQueues(LocalQueueStore):
     """Each method checks its arguments, and gives the database an operation to run."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, blocking_puts: BlockingPuts | None = None) -> None:
+        self._database, self._blocking_puts = database, blocking_puts
 
     async def create(self, queue: str) -> None:
         def create(tx: Transaction) -> None:
@@ -43,6 +44,10 @@ class SqliteQueues(DeletesMany):
     async def put(self, queue: str, text: str, delay: int = 0) -> str:
         rules.check_put(text, delay)
         return await self._run(Access.DURABLE_WRITE, queue, lambda tx: _put(tx, queue, text, delay))
+
+    def put_blocking(self, queue: str, text: str) -> bool:
+        rules.check_text(text)
+        return self._blocking_puts is not None and self._blocking_puts.put(queue, text)
 
     async def put_leased(self, queue: str, text: str, seconds: int) -> Message:
         rules.check_put_leased(text, seconds)
@@ -115,6 +120,8 @@ class SqliteQueues(DeletesMany):
         ]
 
     async def close(self) -> None:
+        if self._blocking_puts:
+            self._blocking_puts.close()
         await self._database.close()
 
     def _run(
