@@ -148,7 +148,7 @@ class Consumer(Reader):
             self._ticking = True
             self._background.spawn(self._tick(self._last_read_at))
         await asyncio.sleep(0)  # Handlers start before the next read is prepared.
-        return Found.WORK
+        return Found.WORK if len(messages) == limit else Found.LAST_WORK
 
     async def wait_for_reads(self) -> None:
         while self.prefetch.requested:

@@ -55,6 +55,9 @@ class QueueClient:
     def name(self, shard: int) -> str:
         return self.queue.poison_name if shard == POISON else self.queue.shard_name(shard)
 
+    def is_throttled(self, shard: int) -> bool:
+        return self._retrier(shard).pacer.is_on
+
     async def put(
         self,
         shard: int,

@@ -119,6 +119,9 @@ class InQueue:
         delay = self._delay()
         return await self._client.put(shard, encoded, delay, on_unconfirmed), monotonic() + delay
 
+    def is_throttled(self, shard: int) -> bool:
+        return self._client.is_throttled(shard)
+
     def put_blocking(self, shard: int, text: str) -> bool:
         return self._client.put_blocking(shard, text)
 
@@ -255,6 +258,8 @@ class Sender:
         except asyncio.CancelledError:
             self.cover_unconfirmed()
             raise
+        if isinstance(self._destination, InQueue) and self._destination.is_throttled(shard):
+            self._spread.throttled(monotonic())
         return self.cover(shard, len(encoded.pack), due_at), message_id
 
     def put_blocking(self, pack: Pack) -> PutBlocking | None:
