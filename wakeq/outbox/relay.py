@@ -5,15 +5,17 @@ import contextlib
 import math
 from collections.abc import Sequence
 
+from pubsub.client import connection_of
 from pubsub.jobs.details import create_job
 from pubsub.packing import fit, new_id
 from pubsub.publisher import AsyncPublisher
 from pubsub.queue import Queue
+from pubsub.sender import Due
 from pubsub.wire import Pack
 from triggers._runtime.backoff import Backoff
 from triggers._runtime.clock import monotonic, wall_clock, wall_time
 from triggers._runtime.log import get_logger
-from triggers._runtime.loop_thread import _result
+from triggers._runtime.loop_thread import block_on
 from triggers._runtime.tasks import Signal, Tasks
 from triggers._runtime.text import describe
 from triggers.errors import Unavailable
@@ -42,7 +44,7 @@ class Relay:
 
     def __init__(self, begin: Begin, reminder_queue: Queue[str], publisher: AsyncPublisher) -> None:
         self._begin, self._reminder_queue, self._publisher = begin, reminder_queue, publisher
-        self.connection = publisher._connection()
+        self.connection = connection_of(publisher)
         self.loop, self.clock = asyncio.get_running_loop(), wall_clock()
         self._tasks, self._recoveries = Tasks(), Tasks()
 
@@ -95,8 +97,7 @@ class Relay:
         if not self.covers_commit():
             # A listener's loop may be stuck or ending, so this thread keeps the time too.
             with contextlib.suppress(TimeoutError, RuntimeError):
-                waiting = asyncio.run_coroutine_threadsafe(self.wait_for_reminder(), self.loop)
-                _result(waiting, self.loop, _REMINDER_TIMEOUT)
+                block_on(self.wait_for_reminder(), self.loop, _REMINDER_TIMEOUT)
 
     async def _store_reminders(self) -> None:
         failures = 0
@@ -140,7 +141,7 @@ class Relay:
 
     async def _send(self, row: Row) -> None:
         (pack, at), queue = read_pack(row), read_destination(row.destination)
-        due = await self._publisher._due(pack.delay, at)
+        due = Due(pack.delay) if at is None else await self.connection.due_at(at)
         sender, pack.delay = self.connection.sender(queue, due.delay), due.delay
         if pack.job:  # It shares its message with no other item.
             stored, _ = await sender.put(fit(pack)[0], due)
