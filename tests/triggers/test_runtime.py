@@ -176,3 +176,18 @@ async def test_cancelling_a_call_to_a_users_function_is_still_a_cancellation():
     async with running(UserCode("test").call(asyncio.Event().wait)) as call:
         await asyncio.sleep(0)
     assert call.cancelled()
+
+
+async def test_cancelling_also_ends_a_task_that_is_spawned_meanwhile():
+    tasks = Tasks()
+
+    async def spawn_another_when_cancelled():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            tasks.spawn(asyncio.Event().wait())
+
+    tasks.spawn(spawn_another_when_cancelled())
+    await asyncio.sleep(0)
+    await tasks.cancel(10)
+    assert not tasks

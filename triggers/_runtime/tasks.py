@@ -30,15 +30,20 @@ class Tasks:
 
     async def join(self, timeout: float | None = None) -> None:
         """Wait until no task is left, or for `timeout`."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                while self._running:
-                    await asyncio.wait(list(self._running))
+        await self._wait_for_all(timeout, cancel=False)
 
     async def cancel(self, timeout: float | None = None) -> None:
-        for task in self._running:
-            task.cancel()
-        await self.join(timeout)
+        """Like `join`, but each task is cancelled first, also one that is spawned meanwhile."""
+        await self._wait_for_all(timeout, cancel=True)
+
+    async def _wait_for_all(self, timeout: float | None, *, cancel: bool) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while tasks := list(self._running):
+                    if cancel:
+                        for task in tasks:
+                            task.cancel()
+                    await asyncio.wait(tasks)
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
         del self._running[task]

@@ -23,14 +23,14 @@ R = TypeVar("R")
 LOCK_TIMEOUT = 5.0
 _SHRINK_RETRY = 2.0
 
-APPLICATION_ID = int.from_bytes(b"wakq")
+_APPLICATION_ID = int.from_bytes(b"wakq")
 VERSION = 1
 """Earlier releases refuse a higher version, so tables that they can ignore do not raise it."""
 
 # `hidden_until` is 0 for a message that is known to be visible. One index therefore finds both the
 # oldest visible messages and the hidden ones that are due, however long the queue is. Texts have
 # their own table, so that a lease does not rewrite them. Message ids are never reused.
-SCHEMA = (
+_SCHEMA = (
     """CREATE TABLE queues (
         id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, depth INTEGER NOT NULL DEFAULT 0)""",
     """CREATE TABLE messages (
@@ -38,7 +38,7 @@ SCHEMA = (
         hidden_until REAL NOT NULL, reads INTEGER NOT NULL DEFAULT 0, receipt TEXT)""",
     "CREATE INDEX messages_in_order ON messages (queue, hidden_until)",
     "CREATE TABLE texts (id INTEGER PRIMARY KEY, text TEXT NOT NULL)",
-    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA application_id = {_APPLICATION_ID}",
     f"PRAGMA user_version = {VERSION}",
 )
 
@@ -74,7 +74,7 @@ class Transaction:
 
 
 def create_schema(connection: sqlite3.Connection) -> None:
-    for statement in SCHEMA:
+    for statement in _SCHEMA:
         connection.execute(statement)
 
 
@@ -180,7 +180,7 @@ class DatabaseFile:
         ).fetchone()
         if not (application or version or objects):
             return True
-        if application != APPLICATION_ID:
+        if application != _APPLICATION_ID:
             raise self._foreign_file_error()
         if version > VERSION:
             raise ConfigurationError(
