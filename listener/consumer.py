@@ -33,7 +33,7 @@ from listener.runner import Runner
 from listener.state import Totals
 from listener.uncovered import UncoveredPublishes
 from listener.watcher import QueueWatcher, Reader, Stop
-from pubsub import wire
+from pubsub import bare, wire
 from pubsub.connection import Connection
 from pubsub.dead_letters import letters_in
 from pubsub.errors import NewerFormat, Unreadable
@@ -217,7 +217,7 @@ class Consumer(Reader):
         else:
             if not (pack.attempts or pack.turns):
                 telemetry.record_latency(self.queue.name, now - pack.enqueued - pack.delay)
-            if pack.bare and self.queue.format == "wakeq" and wire.is_bare(message):
+            if pack.bare and self.queue.format == "wakeq" and bare.is_bare(message):
                 pack.bare = None  # Its dead letter is redriven in a pack, which keeps its id.
             self._admission.admit(leased)
         return leased

@@ -22,7 +22,7 @@ from listener.rules import outcome
 from listener.rules.outcome import Action, Deferral, Failure, Outcome, Piece, Progress, Release
 from listener.state import Totals
 from listener.uncovered import UncoveredPublishes
-from pubsub import wire
+from pubsub import bare, wire
 from pubsub.connection import Connection
 from pubsub.dead_letters import load_blob
 from pubsub.errors import LeaseLost, StorageFull
@@ -90,7 +90,7 @@ class LeasedMessage:
         self.shard, self.id, self._pack = shard, message.id, pack
         self.bytes = pack.blob_bytes or sum(map(len, pack.bodies))
         self.progress = Progress(pack, consumer.on_progress)
-        self.is_bare = consumer.queue.format != "wakeq" and wire.is_bare(message)
+        self.is_bare = consumer.queue.format != "wakeq" and bare.is_bare(message)
         """Consumers that are not wakeq must be able to read it, so it takes no notes."""
         self._expires_at = asked_at + message.expires_in
         self.needs_copy = message.expires_in < math.inf

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from typing import Any
 
 from listener.rules.outcome import NotRun, Output
-from pubsub import wire
+from pubsub import bare
 from pubsub.connection import Connection
 from pubsub.errors import InvalidItem, NotAnnounced
 from pubsub.headers import Headers
@@ -91,7 +91,7 @@ class OutputQueue:
         try:
             body = self._encode(value)
             if queue.format != "wakeq":
-                wire.encode_bare(body, queue.format)
+                bare.encode(body, queue.format)
             output_id = own_id(queue, value)
         except InvalidItem as error:
             raise InvalidItem(f"Queue {queue.name!r} refused an output: {error}") from None

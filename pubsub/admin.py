@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any, TypeVar, Unpack
 
-from pubsub import wire
+from pubsub import bare
 from pubsub.client import AsyncClient
 from pubsub.dead_letters import (
     EVERY_LETTER,
@@ -322,7 +322,7 @@ class AsyncAdmin(AsyncClient):
         after = await client.count_all(1, search=True)
         if any(before + after) or await client.count(POISON) != len(dead):
             raise WakeqError(f"Queue {queue.name!r} is in use; clear orphans when it is empty")
-        if not all(wire.is_bare(message) or read_leniently(message).death for message in dead):
+        if not all(bare.is_bare(message) or read_leniently(message).death for message in dead):
             raise WakeqError(f"Queue {queue.name!r} has dead letters that this wakeq cannot read")
         # A listener on the dead letters has dead letters of its own, which keep this queue's blobs.
         dead += await self._dead_messages(self._existing(Queue(queue.poison_name)))
@@ -546,7 +546,7 @@ def _encode_replacement(queue: Queue[Any], selection: Selection, item: object) -
     try:
         body = queue.codec.encode(item)
         if queue.format != "wakeq":
-            wire.encode_bare(body, queue.format)
+            bare.encode(body, queue.format)
     except InvalidItem as error:
         raise InvalidItem(f"Queue {queue.name!r} refused the new item: {error}") from None
     return body

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, Self
 
-from pubsub import wire
+from pubsub import bare, wire
 from pubsub.errors import BlobNotFound, LeaseLost, NewerFormat, Unreadable
 from pubsub.headers import NO_HEADERS, Headers
 from pubsub.queue import Queue
@@ -151,7 +151,7 @@ async def original_text(client: QueueClient, pack: Pack) -> str | None:
     await load_blob(client, pack)
     if not pack.bodies:
         return None
-    text = wire.bare_text(pack.bodies[0], form)
+    text = bare.text_of(pack.bodies[0], form)
     try:
         check_text(text)
     except ValueError:  # A lax producer or emulator let in a text that cannot be put again.

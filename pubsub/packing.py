@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
 
-from pubsub import wire
+from pubsub import bare, wire
 from pubsub.errors import InvalidItem
 from pubsub.headers import NO_HEADERS, Headers
 from pubsub.queue import Queue
@@ -57,8 +57,8 @@ def own_id(queue: Queue[T], item: T) -> str | None:
 def fit(pack: Pack, format: str = "wakeq") -> list[EncodedPack]:
     """Divide a pack until each part fits a message."""
     if format != "wakeq" and not pack.blob:
-        singles = replace(pack, bare=wire.BARE_FORMS[format]).pieces(range(len(pack)), 1)
-        return [EncodedPack(one, wire.encode_bare(one.bodies[0], format)) for one in singles]
+        singles = replace(pack, bare=bare.FORMS[format]).pieces(range(len(pack)), 1)
+        return [EncodedPack(one, bare.encode(one.bodies[0], format)) for one in singles]
     text = wire.encode(pack)
     if text and len(text) <= _MAX_TEXT_BYTES:
         return [EncodedPack(pack, text)]

@@ -1,24 +1,22 @@
-"""The text of a message: a pack of items, or one bare item. See docs/wire-format.md."""
+"""A pack of items, and its text as a message. See docs/wire-format.md."""
 
 import base64
-import codecs
 import functools
-import math
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from decimal import Decimal
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Required
 
 import orjson
 from isal import isal_zlib
 from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 from typing_extensions import TypedDict
 
+from pubsub import bare
+from pubsub.bare import BareForm
 from pubsub.codec import CODEC_TAG
-from pubsub.errors import InvalidItem, NewerFormat, Unreadable
+from pubsub.errors import NewerFormat, Unreadable
 from pubsub.headers import (
     MAX_TRACE_LENGTH,
     NO_HEADERS,
@@ -38,8 +36,8 @@ MAX_PACK_ITEMS = 1000
 MAX_UNPACKED_BYTES = 1024 * 1024
 MAX_ID_LENGTH = 256
 MAX_JOB_ID_LENGTH = 128
-MAX_REASON_LENGTH = 6000
-MAX_TRACEBACK_BYTES = 6000
+_MAX_REASON_LENGTH = 6000
+_MAX_TRACEBACK_BYTES = 6000
 _MAX_EARLIER_FAILURES = 4
 _MAX_EARLIER_REASON = 200
 MAX_UNKNOWN_BYTES = 4096
@@ -47,27 +45,7 @@ MAX_UNKNOWN_BYTES = 4096
 ROOM_FOR_NOTES = 2048
 """What a publisher leaves free in a message, for a listener's notes on retries and failures."""
 
-_PREFIX = re.compile(r"wakeq:([0-9]{1,9}):")
 _MAX_PLAIN_BYTES = 4096
-# XML forbids most of these, and a parser may rewrite a CR or trim the text's end.
-_UNSAFE_IN_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]")
-_DIGITS_AND_E = re.compile(rb"[0-9]+[eE][0-9]+")
-_HUGE_EXPONENT = re.compile(rb"[eE]\+?[0-9]{3}")
-_NAME_A_FORMAT = (
-    'Declare the queue with format="text" to get the text as it is, or with format="bytes" to get '
-    "the bytes behind its base64"
-)
-
-BareForm = Literal["text", "base64"]
-"""How a bare message holds its item's body: as it is, or in base64."""
-BARE_FORMS: dict[str, BareForm] = {
-    "json": "text",
-    "text": "text",
-    "base64": "base64",
-    "bytes": "base64",
-}
-"""The form that each of a queue's bare formats writes."""
-
 # Every field is bounded, so that any one item that was read fits a message when it is rewritten.
 _Id = Annotated[str, Field(min_length=1, max_length=MAX_ID_LENGTH)]
 _Count = Annotated[int, Field(ge=0), AfterValidator(lambda count: min(count, 2**31))]
@@ -94,8 +72,8 @@ class Death:
     pid: _Count = 0
 
     def __post_init__(self) -> None:
-        self.reason, self.host = self.reason[:MAX_REASON_LENGTH], self.host[:255]
-        self.traceback = end_of(self.traceback, MAX_TRACEBACK_BYTES)
+        self.reason, self.host = self.reason[:_MAX_REASON_LENGTH], self.host[:255]
+        self.traceback = end_of(self.traceback, _MAX_TRACEBACK_BYTES)
 
 
 def end_of(traceback: str, size: int) -> str:
@@ -204,7 +182,7 @@ class Pack:
         return [self.piece(indexes[i : i + size]) for i in range(0, len(indexes), size)]
 
 
-@with_config(ConfigDict(extra="allow"))
+@with_config(ConfigDict(extra="allow", cache_strings="keys"))  # Ids never recur.
 class _FirstLine(TypedDict, total=False):
     """The fields of a pack's first line that are stored just as `Pack` holds them."""
 
@@ -275,7 +253,7 @@ def encode(pack: Pack) -> str | None:
         return None
     if len(content) <= _MAX_PLAIN_BYTES:
         text = content.decode(errors="replace")
-        if not (_UNSAFE_IN_XML.search(text) or "\ufffd" in text or text[-1].isspace()):
+        if not (bare.UNSAFE_IN_XML.search(text) or "\ufffd" in text or text[-1].isspace()):
             return f"wakeq:{version}:text:{text}"
     return f"wakeq:{version}:zlib:{base64.b64encode(isal_zlib.compress(content)).decode()}"
 
@@ -340,50 +318,14 @@ def encode_if_it_fits(pack: Pack) -> str | None:
     return text if text and len(text) <= MAX_MESSAGE_BYTES else None
 
 
-def encode_bare(body: bytes, format: str) -> str:
-    """Raises `InvalidItem` unless a message can carry this body unchanged."""
-    text = bare_text(body, BARE_FORMS[format])
-    if format == "json":
-        text = text.replace("\ufffe", r"\ufffe").replace("\uffff", r"\uffff")
-    elif format == "text":
-        _check_bare_text(text)
-    if (size := len(text.encode())) > MAX_MESSAGE_BYTES:
-        raise InvalidItem(
-            f"it is {size:,} bytes as {format}, and a message holds {MAX_MESSAGE_BYTES:,}; "
-            "only the wakeq format can carry larger items"
-        )
-    return text
-
-
-def bare_text(body: bytes, form: BareForm) -> str:
-    return (base64.b64encode(body) if form == "base64" else body).decode(errors="replace")
-
-
-def _check_bare_text(text: str) -> None:
-    if unsafe := _UNSAFE_IN_XML.search(text):
-        problem = (
-            f"it has U+{ord(unsafe[0]):04X} at position {unsafe.start()}, which the XML that "
-            "carries a message forbids or rewrites"
-        )
-    elif prefix := _PREFIX.match(text):
-        problem = f"it starts with {prefix[0]!r}, so it would be taken for a wakeq message"
-    else:
-        return
-    raise InvalidItem(f'{problem}; format="text" cannot carry it, and format="bytes" can')
-
-
-def is_bare(message: Message) -> bool:
-    return not _PREFIX.match(message.text)
-
-
 def decode(message: Message, queue: Queue[Any] | None = None) -> Pack:
     """Raises `NewerFormat` or `Unreadable`, and nothing else.
 
     Without the message's queue, a bare message is read as JSON, and any blob may be named.
     """
-    prefix = _PREFIX.match(message.text)
+    prefix = bare.PACK_PREFIX.match(message.text)
     if not prefix:
-        body, form = _read_bare(message.text, queue)
+        body, form = bare.read(message.text, queue)
         return Pack([message.id], message.inserted, [body], bare=form)
     version = int(prefix[1])
     if version > VERSION:
@@ -391,7 +333,7 @@ def decode(message: Message, queue: Queue[Any] | None = None) -> Pack:
     encoding, _, payload = message.text[prefix.end() :].partition(":")
     if version == 0 or encoding not in ("text", "zlib"):
         raise Unreadable(f"the format {message.text[: prefix.end()] + encoding[:20]!r} is unknown")
-    pack = _unpack(_bytes_of(payload) if encoding == "text" else _inflate(payload), version)
+    pack = _unpack(bare.bytes_of(payload) if encoding == "text" else _inflate(payload), version)
     if queue:
         _check_belongs(pack, queue)
     return pack
@@ -413,69 +355,7 @@ def _check_belongs(pack: Pack, queue: Queue[Any]) -> None:
 
 def verbatim(message: Message) -> Pack:
     """A message that cannot be read, whole, as one item."""
-    return Pack([message.id], message.inserted, [_bytes_of(message.text)], bare="text")
-
-
-def _bytes_of(text: str) -> bytes:
-    return text.encode(errors="surrogatepass")
-
-
-def _read_bare(text: str, queue: Queue[Any] | None) -> tuple[bytes, BareForm]:
-    data, format = _bytes_of(text), queue and queue.format
-    if format == "text":
-        return data, "text"
-    if format != "bytes" and (body := _if_json(data, queue)):
-        return body, "text"
-    try:
-        decoded = base64.b64decode(b"".join(data.split()), validate=True)
-    except ValueError:
-        if format == "bytes":
-            raise Unreadable(
-                'the message is not base64, which format="bytes" needs. Declare the queue with '
-                'format="text" to get the text as it is'
-            ) from None
-        decoded = b""
-    if format == "bytes":
-        return decoded, "base64"
-    if body := _if_json(decoded, queue):
-        return body, "base64"
-    raise Unreadable(
-        f"the message is neither a wakeq message, JSON, nor base64 of JSON. {_NAME_A_FORMAT}"
-    )
-
-
-def _if_json(data: bytes, queue: Queue[Any] | None) -> bytes | None:
-    """Raises `Unreadable` for what is JSON only by chance, such as the hex id 47e9120553."""
-    body = data.removeprefix(codecs.BOM_UTF8)
-    try:
-        value = from_json(body)  # The codec uses the same parser, so the two agree on what is JSON.
-    except ValueError:
-        return None
-    if isinstance(value, float) and not _is_intact(value, body.strip(), queue):
-        raise Unreadable(
-            f"the message reads as a number that overflows or changes when parsed. {_NAME_A_FORMAT}"
-        )
-    if _HUGE_EXPONENT.search(body) and to_json(value).count(b"Infinity") > body.count(b"Infinity"):
-        raise Unreadable(
-            "the message holds a number that overflows when parsed; if that is an id, its "
-            f"producer must put it in quotes. {_NAME_A_FORMAT}"
-        )
-    if queue and queue.item_type in (str, bytes) and isinstance(value, int | float):
-        raise Unreadable(f"the message reads as JSON that is not a string. {_NAME_A_FORMAT}")
-    return body
-
-
-def _is_intact(number: float, written: bytes, queue: Queue[Any] | None) -> bool:
-    if not math.isfinite(number):
-        return False
-    if queue and queue.is_typed:  # Its type says whether a rounded number is wanted.
-        return True
-    if _DIGITS_AND_E.fullmatch(written):  # This is a hex id, unless it is how JSON is written.
-        return written == to_json(number).replace(b"+", b"")
-    try:
-        return Decimal(written.decode()) == Decimal(repr(number))
-    except ArithmeticError:  # Even a decimal cannot hold its exponent.
-        return False
+    return Pack([message.id], message.inserted, [bare.bytes_of(message.text)], bare="text")
 
 
 def _inflate(payload: str) -> bytes:

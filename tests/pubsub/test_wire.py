@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pubsub import InvalidItem, Queue, wire
+from pubsub import InvalidItem, Queue, bare, wire
 from pubsub.codec import RawJson
 from pubsub.dead_letters import letters_in
 from pubsub.errors import NewerFormat, Unreadable
@@ -160,7 +160,7 @@ def test_bare_json_is_read_as_text_or_base64(text):
 
 def test_bare_json_may_hold_any_number_that_a_publisher_writes():
     queue = Queue("bare", int, format="json")
-    text = wire.encode_bare(queue.codec.encode(10**400), "json")
+    text = bare.encode(queue.codec.encode(10**400), "json")
     assert queue.codec.decode(*read(text).bodies) == 10**400
 
 
