@@ -12,7 +12,6 @@ key. Turns need no key function, so a listener that declares no key runs them ju
 
 import asyncio
 import contextlib
-import functools
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -58,7 +57,7 @@ from pubsub.queue import Queue
 from pubsub.wire import Pack
 from triggers._runtime.clock import monotonic, wall_time
 from triggers._runtime.log import get_logger
-from triggers._runtime.loop_thread import call_on
+from triggers._runtime.loop_thread import call_on, running_loop
 from triggers._runtime.tasks import OnError, Signal, Tasks, all_of
 from triggers.errors import Unavailable
 from triggers.router import WakeEvent
@@ -69,6 +68,8 @@ _TICK = 0.25
 _RENEW_AFTER = 0.4
 """The part of a lease after which it is renewed."""
 _SAVE_PROGRESS_EVERY = 2.0
+"""All keys save on multiples of this, so that they share commits."""
+_LONG_LIMIT_WAIT = 0.5
 _CLAIM_AHEAD, _SOON = 0.5, 1.0
 """Beyond the slots, turns are claimed and read for so many seconds ahead, at the recent rate."""
 _RELEASE_AFTER = 0.45
@@ -76,7 +77,6 @@ _MOST_KEYS_AHEAD = 1000
 _MOST_BYTES_AHEAD = 16 * 1024 * 1024
 _MOST_BYTES_PER_SLICE = 256 * 1024
 _SAVE_TIMEOUT_AT_STOP = 2.0
-_SHORTEST_WAIT = 0.001  # A timer may fire slightly early.
 
 _NOT_NEEDED = Drop("its key has no work, or has another turn")
 _MOVED = Drop("it is stored under its key")
@@ -123,7 +123,7 @@ class Turns(MessageFeature):
         self._waiting: deque[_Waiting] = deque()
         self._taken: dict[Turn, None] = {}
         self._meter, self._ended = RateMeter(2 * self._runner.capacity), 0
-        self._ticking = self._closed = False
+        self._ticking = self._closed = self._room_is_new = False
         self.claiming = self.bytes = 0
         """The turns that have given the runner no item yet, and the bytes that all have loaded."""
 
@@ -141,6 +141,8 @@ class Turns(MessageFeature):
 
     async def close(self) -> None:
         self._closed = True
+        for turn in self._taken:
+            turn.wake()
         self._release(math.inf)
 
     async def stop_now(self) -> None:
@@ -168,8 +170,8 @@ class Turns(MessageFeature):
             return await self._store_under_keys(leased)
         now = monotonic()
         self._waiting.extend(_Waiting(leased, position, now) for position in range(len(pack)))
-        self.take_turns()
-        if self._waiting and not self._ticking:
+        self._take_turns()
+        if not self._ticking:
             self._ticking = True
             self._tasks.spawn(self._tick())
         return None
@@ -204,12 +206,28 @@ class Turns(MessageFeature):
             progress.finish_unrun(_MOVED, keys)
         return None
 
-    def take_turns(self) -> None:
+    def room_changed(self) -> None:
+        """Turns that start or end together share one look at the room."""
+        if not self._room_is_new:
+            self._room_is_new = True
+            self.loop.call_soon(self._use_room)
+
+    @property
+    def may_share_commits(self) -> bool:
+        """Whether a finished turn has others to wait for, and takes no room that is needed."""
+        return 1 < len(self._taken) < _MOST_KEYS_AHEAD // 2 and not self._closed
+
+    def _use_room(self) -> None:
+        self._room_is_new = False
+        self._take_turns()
+        self.consumer.watcher.room_changed()
+
+    def _take_turns(self) -> None:
         if self._closed or self._runner.paused:
             return self._release(math.inf)
+        budget = _MOST_BYTES_AHEAD // (self._runner.capacity + self._turns_in(_CLAIM_AHEAD))
         for _ in range(min(len(self._waiting), self._room()) if self._waiting else 0):
             message, position, _ = self._waiting.popleft()
-            budget = _MOST_BYTES_AHEAD // (self._runner.capacity + self._turns_in(_CLAIM_AHEAD))
             turn = Turn(self, message, position, budget)
             self._taken[turn] = None
             self._tasks.spawn(self._run(turn))
@@ -236,15 +254,18 @@ class Turns(MessageFeature):
         finally:
             del self._taken[turn]
         self._ended += 1
-        self.take_turns()
-        self.consumer.watcher.room_changed()
+        self.room_changed()
 
     async def _tick(self) -> None:
-        while self._waiting:
+        while self._waiting or self._taken:
             await asyncio.sleep(_TICK)
-            self.take_turns()
+            now = monotonic()
+            for turn in self._taken:
+                if turn.wake_at <= now:
+                    turn.wake()
+            self._take_turns()
             soon = self._runner.capacity + self._turns_in(_SOON)
-            waited = monotonic() - self._waiting[0].since if self._waiting else 0
+            waited = now - self._waiting[0].since if self._waiting else 0
             if waited > _RELEASE_AFTER and (excess := self._excess(soon)):
                 self._release(excess)
             self.consumer.watcher.room_changed()
@@ -265,6 +286,10 @@ class Turns(MessageFeature):
         for message, released in positions.items():
             size = max(math.ceil(len(released) / WIDEST_SPLIT), for_one_listener)
             message.progress.finish_unrun(Release(size), released)
+
+
+def _next_save(after: float) -> float:
+    return math.ceil(after / _SAVE_PROGRESS_EVERY) * _SAVE_PROGRESS_EVERY
 
 
 def _hold_key(progress: Progress, thread: asyncio.Future[None]) -> None:
@@ -290,7 +315,7 @@ class Turn:
         self._is_blamed = False
         self._publish_failures = self._consumer.uncovered.failures
         self._bytes = self._rows_end = 0
-        self._renew_at = 0.0
+        self._renew_at, self.wake_at = 0.0, math.inf
         self._unreadable: str | None = None
         """Why its first row cannot be read."""
         self._head: Head
@@ -300,9 +325,16 @@ class Turn:
             self._consumer.options,
             feature.loop.time,
             self._consumer.runner.waiting.append,
-            functools.partial(call_on, feature.loop, self._news.notify, feature.context),
+            self.wake,
         )
         feature.claiming += 1
+
+    def wake(self) -> None:
+        """From any thread."""
+        if running_loop() is self._feature.loop:
+            self._news.notify()
+        else:
+            call_on(self._feature.loop, self._news.notify, self._feature.context)
 
     def stop_now(self) -> None:
         self._is_stopping = True
@@ -324,8 +356,9 @@ class Turn:
             self._end_claiming()
             self._feature.bytes -= self._bytes
             if isinstance(result, Deferral):
-                # An update would keep the message's place, and any crashes were an item's.
-                self._message.needs_copy, self._message.progress.pack.attempts = True, 0
+                self._message.progress.pack.attempts = 0  # Any crashes were an item's.
+                # An update would keep the message's place, which only an idle turn may have.
+                self._message.needs_copy |= bool(self.slice.saved)
             self._message.progress.finish_with(result, self._position)
             self.slice.forget_items()
 
@@ -348,8 +381,9 @@ class Turn:
                 # With no holder, whatever crashed did so between two of the key's items.
                 self._is_blamed = self._message.is_blamed and bool(head.holder)
                 singly = head.singly or min(head.items, MOST_ITEMS_PER_SLICE) * self._is_suspect
-                claimed = head._replace(turn=self._id, holder=str(self._holder), resent=False)
-                return Update(claimed._replace(until=now + self._lease, singly=singly))
+                holder, until = str(self._holder), now + self._lease
+                claimed = head._replace(turn=self._id, holder=holder, until=until, singly=singly)
+                return Update(claimed._replace(resent=False) if head.resent else claimed)
             return None
 
         self._renew_at = monotonic() + _RENEW_AFTER * self._lease
@@ -368,10 +402,10 @@ class Turn:
         self._end_claiming()
         if slice.items and not self._is_stopping:
             self._start()
-        self._feature.take_turns()
+        self._feature.room_changed()
         while slice.running and not self._is_stopping:
-            until_renewal = math.inf if slice.is_lost else self._renew_at - monotonic()
-            await self._news.wait(max(_SHORTEST_WAIT, min(_SAVE_PROGRESS_EVERY, until_renewal)))
+            # A slice that ends on time needs no save before that.
+            await self._wait_until(_next_save(monotonic() + 1.25 * turns.SLICE))
             if slice.running and not self._is_stopping:
                 await self._save_so_far()
         if slice.running or self._may_have_thread_left():
@@ -379,7 +413,25 @@ class Turn:
             return Release()  # A thread cannot be stopped, so the key stays held for its lease.
         if slice.is_lost:
             raise LeaseLost("it ran out, or the queue was purged")
-        return await self._let_go(slice.final_report(wall_time()))
+        return await self._let_go(await self._wait_for_company(slice.final_report(wall_time())))
+
+    async def _wait_until(self, time: float) -> None:
+        """Or until a renewal is due, or there is news."""
+        self.wake_at = time if self.slice.is_lost else min(time, self._renew_at)
+        await self._news.wait()
+
+    async def _wait_for_company(self, report: Report) -> Report:
+        """A busy limit ends turns one by one. Those that are in no hurry share a later commit."""
+        if report.outputs or report.pieces or report.failed or not self._feature.may_share_commits:
+            return report
+        is_spent = report.end == len(self.slice.items) and self._rows_end == self._head.next
+        is_put_off = not report.end and report.wait > 2 * _SAVE_PROGRESS_EVERY
+        if not (is_put_off or (is_spent and self.slice.limit_wait >= _LONG_LIMIT_WAIT)):
+            return report
+        began = monotonic()
+        await self._wait_until(_next_save(began))
+        waited = int(monotonic() - began)
+        return report._replace(wait=max(1, report.wait - waited)) if is_put_off else report
 
     def _may_have_thread_left(self) -> bool:
         handler = self._consumer.chain.handler
@@ -454,7 +506,6 @@ class Turn:
         except (Unavailable, StorageFull) as error:
             name = self._consumer.queue.name
             log.warning("The lease on a key of queue %r is not renewed yet: %s", name, error)
-            await self._news.wait(_TICK)
 
     async def _let_go(self, report: Report) -> Outcome:
         report = await self._store(report)

@@ -8,13 +8,14 @@ Invariants:
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from listener.handler import Entry
 from listener.policies import Batch, take_newest
 from listener.rules.allowance import block_size
 from listener.rules.prefetch import RateMeter
+from listener.rules.turns import Part
 from listener.signature import Batching
 from pubsub.limits import Limit
 from triggers._runtime.backoff import rng
@@ -72,7 +73,14 @@ class Line:
         return len(self.calls) + len(self.items) // self._size + (now >= self.short_batch_at)
 
     def calls_in(self, items: Sequence[Entry]) -> float:
-        return len(items) / self._size
+        return len(items) / self._size + self.later_calls(items)
+
+    def later_calls(self, items: Iterable[Entry]) -> int:
+        """Under a rate, the calls that these items' keys will make before their turns end."""
+        if not (interval := self._limit.interval):
+            return 0
+        parts = (part for part, _, _ in items if isinstance(part, Part))
+        return sum(part.slice.items_to_come(interval) for part in parts)
 
     def flush(self) -> None:
         self._batch_began = -math.inf
@@ -111,6 +119,10 @@ class Line:
                 self.items.extend(group)
             else:
                 self.surplus.append(group)
+
+    def has_room_for(self, seconds: float) -> bool:
+        """Whether a full line holds more than so many seconds of the rate, with a call to spare."""
+        return (len(self.items) // self._size - 2) * self._limit.interval >= seconds
 
     def take_deferrable(self) -> list[Entry]:
         entries = take_newest(self.items)

@@ -24,6 +24,7 @@ from listener.policies import OneByOne, Policy, take_newest
 from listener.rules.allowance import HORIZON, Allowance, Demand, Plan
 from listener.rules.outcome import WIDEST_SPLIT, Deferral, Progress, Release
 from listener.rules.prefetch import RateMeter
+from listener.rules.turns import Part
 from pubsub.errors import Conflict, StorageFull
 from pubsub.limits import Limit, LimitRows, Usage, row_key
 from pubsub.packing import new_id
@@ -42,6 +43,8 @@ log = get_logger("wakeq.listener")
 _LONGEST_RATE_WAIT = 30.0
 """If even the first item of a line must wait longer, they are all deferred."""
 _COME_BACK_EARLY = HORIZON / 2
+_COME_BACK_EVERY = 5.0
+"""Deferred items come back on multiples of this, so that they share messages and reads."""
 _POLL_INTERVAL = 1.0
 _SWEEP_INTERVAL, _SWEEP_AFTER_VALUES = 60.0, 500
 _AFTER_CONFLICT = Backoff(0.002, 0.25)
@@ -330,13 +333,16 @@ class LimitPolicy(Policy, QueueFeature):
             if (deadline := value.allowance.start(clock.earliest(), clock.latest())) is None:
                 return
             call = line.take_call()
+            if isinstance(part := call[0][0], Part):
+                part.slice.on_limit_passed(self._limit.interval)
             self._started[id(call)] = value
             self._ready.append((call, deadline))
 
     def _demand(self, value: _Value) -> Demand:
         line = value.line
         deferred = math.ceil(sum(map(line.calls_in, line.surplus))) if self._limit.rate else 0
-        return Demand(line.calls_waiting(monotonic()), self._free_slots, deferred)
+        later = line.later_calls(line.items) if deferred else 0
+        return Demand(line.calls_waiting(monotonic()), self._free_slots, deferred, later)
 
     def _time_to_exchange(self, value: _Value, demand: Demand) -> float:
         allowance, now = value.allowance, self._clock.latest()
@@ -384,8 +390,11 @@ class LimitPolicy(Policy, QueueFeature):
         groups, line.surplus = line.surplus[:messages], line.surplus[messages:]
         for group in groups:
             guess = line.guess_permit_wait(group, monotonic())
-            self._put_back(group, Deferral(max(1, guess, first_start_in - _COME_BACK_EARLY)))
-            first_start_in += line.calls_in(group) * self._limit.interval
+            wait, calls = first_start_in - _COME_BACK_EARLY, line.calls_in(group)
+            if line.has_room_for(_COME_BACK_EARLY + _COME_BACK_EVERY):
+                wait -= (self._clock.earliest() + wait) % _COME_BACK_EVERY
+            self._put_back(group, Deferral(max(1, guess, wait)))
+            first_start_in += calls * self._limit.interval
 
     def _defer_line(self, line: Line, wait: float, now: float) -> None:
         if not (entries := line.take_deferrable()):

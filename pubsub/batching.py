@@ -14,6 +14,7 @@ class _Batch(Generic[T]):
     def __init__(self) -> None:
         self.members: list[T] = []
         self.size = self.callers = 0
+        self.ended = asyncio.Event()
 
 
 class Batcher(Generic[T]):
@@ -45,11 +46,13 @@ class Batcher(Generic[T]):
         if batch is None or batch.size + size > self._most:
             batch = self._open = _Batch()
             batch.task = asyncio.create_task(self._run_in_turn(batch))
+            batch.task.add_done_callback(lambda task: batch.ended.set())
         batch.members += members
         batch.size += size
         batch.callers += 1
         try:
-            await asyncio.shield(batch.task)
+            await batch.ended.wait()
+            batch.task.result()
         finally:
             batch.callers -= 1
             if not batch.callers and batch.task.cancel():

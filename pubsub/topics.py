@@ -152,7 +152,7 @@ class Subscriber(Queue[T]):
             )
         self.topic, self.subscriber_name = topic, name.lower()
         queue_name = _queue_name(topic.name, self.subscriber_name)
-        super().__init__(queue_name, item_type, shards=shards, codec=topic._own_codec)
+        super().__init__(queue_name, item_type, shards=shards, codec=topic.own_codec)
         self.name = stored = _SubscriberQueueName(self.name)
         stored.label = f"{topic.name}/{self.subscriber_name}"
 

@@ -25,6 +25,8 @@ HORIZON = 5.0
 """No start time is taken from further ahead, so a listener that dies wastes few."""
 _BLOCK = 0.2
 """The seconds' worth of start times that one exchange takes, at most."""
+_SLOW_BLOCK, _SLOW_BLOCK_SIZE = 1.0, 10
+"""At a low rate it takes more, up to both of these, for calls whose slots are free already."""
 _LARGEST_BLOCK = 2000
 _LATENESS = 0.03
 """The part of a rate's period by which a call may start late."""
@@ -44,6 +46,8 @@ class Demand(NamedTuple):
     free_slots: int
     deferred_calls: int = 0
     """Calls that wait to be told when to come back."""
+    later_calls: int = 0
+    """Those that will follow the waiting calls, and so come before the deferred ones."""
 
 
 class Plan(NamedTuple):
@@ -170,7 +174,8 @@ class Allowance:
                 usage = replace(usage, busy_since=first)
             usage = replace(usage, next_start=times[-1] + self._interval, interval=self._interval)
         next_start = max(usage.next_start, now)
-        booked_from = max(usage.booked_until, next_start + demand.calls * self._interval)
+        calls_before = demand.calls + demand.later_calls
+        booked_from = max(usage.booked_until, next_start + calls_before * self._interval)
         if demand.deferred_calls:
             booked_until = booked_from + demand.deferred_calls * self._interval
             usage = replace(usage, next_start=next_start, booked_until=booked_until)
@@ -215,9 +220,11 @@ class Allowance:
         room, in_hand = demand.free_slots, len(self._start_times)
         if self._concurrency:
             room = min(room, permits - self.running)
-        if room <= 0 or in_hand > self._last_block // 2:
+        if not self._interval or room <= 0 or in_hand > self._last_block // 2:
             return 0
-        return max(0, min(demand.calls - in_hand, room + self._finished, self._largest_block))
+        usual = min(room + self._finished, self._largest_block)
+        at_low_rate = min(room - in_hand, _SLOW_BLOCK_SIZE, int(_SLOW_BLOCK / self._interval))
+        return max(0, min(demand.calls - in_hand, max(usual, at_low_rate)))
 
     def _spares_wanted(self) -> int:
         """A listener that is late for every time asks for longer blocks, until it meets one."""

@@ -22,7 +22,7 @@ from pubsub.keys.rows import Head
 from pubsub.wire import Pack
 
 SLICE = 1.0
-"""Seconds after which a turn starts no more items."""
+"""Seconds after which a turn starts no more items. Waits for a `Limit` do not count in full."""
 MOST_ITEMS_PER_SLICE = 2000
 _CLOCK_SLACK = 0.5
 """The store's time is an estimate, so a turn that is on time can seem slightly early."""
@@ -108,7 +108,9 @@ class Slice:
         self.parts: list[Part] = []
         self.started = self.running = self.saved = self._most = 0
         self.is_lost = False
-        self._ends_at = 0.0
+        self._ends_at = self._given_at = 0.0
+        self.limit_wait = 0.0
+        """How long its latest item waited for a `Limit`."""
         self._lock = Lock()
 
     def add(self, pack: Pack, row: int, offset: int, now: float) -> Part:
@@ -119,7 +121,8 @@ class Slice:
         return part
 
     def begin(self, most: int) -> None:
-        self._most, self._ends_at = min(most, len(self.items)), self._clock() + SLICE
+        self._most, self._given_at = min(most, len(self.items)), self._clock()
+        self._ends_at = self._given_at + SLICE
         self.started = self.running = first = min(self._most, self._options.per_key)
         for item in self.items[:first]:
             self._start(item)
@@ -140,22 +143,38 @@ class Slice:
             self.running += 1
 
     def forget_items(self) -> None:
-        """They refer to this slice, so only the garbage collector would free them."""
+        """They and the turn refer to this slice, so only the garbage collector would free them."""
         if not self.running:
             self.items, self.parts = [], []
+            self._on_end = lambda: None
 
     def on_finished(self, result: Outcome | None) -> None:
         with self._lock:
             if result is not None and self._holds_key(result):
                 self._most = 0
-            if self.started < self._most and self._clock() < self._ends_at:
-                self.started += 1
+            if self.started < self._most and (now := self._clock()) < self._ends_at:
+                self.started, self._given_at = self.started + 1, now
                 self._start(self.items[self.started - 1])
                 return
             self.running -= 1
             if self.running:
                 return
         self._on_end()
+
+    def on_limit_passed(self, interval: float) -> None:
+        """An item may start. Of its wait, only its own part of the rate is this key's to pay for.
+
+        Otherwise each turn behind a busy limit would end after one item.
+        """
+        with self._lock:
+            now = self._clock()
+            self.limit_wait, self._given_at = now - self._given_at, now
+            self._ends_at += max(0, self.limit_wait - interval)
+
+    def items_to_come(self, interval: float) -> int:
+        """About how many more items it will start, if they are `interval` apart."""
+        in_time = max(0, self._ends_at - self._given_at) / interval
+        return max(0, min(self._most - self.started, math.ceil(in_time) - 1))
 
     def _holds_key(self, result: Outcome) -> bool:
         return self._options.per_key == 1 or not isinstance(result, Failure)
@@ -173,6 +192,8 @@ class Slice:
     def final_report(self, now: float) -> Report:
         """Once nothing is running."""
         end, wait, failed = self.started, 0.0, None
+        if not any(part.outcomes for part in self.parts):
+            return Report(end, self._outputs(end), [])
         while end > self.saved and isinstance(last := self._outcome(end - 1), Deferral | Release):
             end, wait = end - 1, max(wait, last.after)
         pieces: list[Piece] = []
