@@ -10,7 +10,7 @@ from benchmarks import report
 
 SECTIONS = [
     *("peers", "embedded", "latency", "streams", "idle", "sharing", "scale", "fibers", "agent"),
-    *("jobs", "keys", "limits", "topics", "outbox", "dashboard", "operations"),
+    *("jobs", "keys", "limits", "topics", "outbox", "dashboard", "operations", "features"),
 ]
 
 
