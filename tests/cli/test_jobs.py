@@ -3,10 +3,13 @@
 import contextlib
 import os
 import pty
+import queue
 import subprocess
 
-from pubsub import Publisher, Queue
+from pubsub import JobStatus, Publisher, Queue
+from pubsub.settings import read_settings
 from tests.cli.command import WAKEQ, Running, refusal, wakeq, wakeq_json
+from triggers import EventBus
 
 
 def test_publish_waits_for_every_item_and_its_exit_code_tells_of_dead_ones(
@@ -77,3 +80,13 @@ def test_a_terminal_gets_a_progress_bar(embedded, queue_name, monkeypatch):
                 pass
     os.close(screen)
     assert b"0%" in drawn and waiting.returncode == 4
+
+
+def test_a_purge_announces_the_end_of_a_job_that_it_cancels(embedded, queue_name):
+    ended, triggers = Queue("ended", JobStatus), queue.SimpleQueue()
+    with Publisher() as publisher:
+        publisher.submit_many(Queue(queue_name), [1, 2], then=ended)
+    with EventBus(read_settings().bus) as bus:
+        bus.subscribe(triggers.put)
+        wakeq("purge", queue_name, "--yes")
+        assert any(triggers.get(timeout=10).queue_name == "ended" for _ in range(5))

@@ -146,14 +146,14 @@ def _set_paused(name: str, paused: bool, as_json: bool) -> None:
 def purge(name: QueueName, yes: Yes = False, as_json: AsJson = False) -> None:
     """Delete a queue's messages and timers, but not its dead letters.
 
-    Its schedule stays, and so does a pause.
+    Its unfinished jobs are cancelled. Its schedule stays, and so does a pause.
     """
 
     def show_progress(left: int) -> None:
         with contextlib.suppress(OSError):  # A reader that has gone must not stop the purge.
             typer.echo(f"Still deleting: about {counted(left, 'message')} left", err=True)
 
-    with existing_queue(name) as (admin, queue):
+    with existing_queue(name, needs_bus=True) as (admin, queue):  # For the jobs that it cancels.
         if not yes:
             depth = admin.depth(queue)
             held = counted(depth.messages, "message")

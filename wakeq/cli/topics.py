@@ -70,7 +70,7 @@ def remove(
     if not isinstance(subscriber, Subscriber):
         raise typer.BadParameter("name a topic and its subscriber, as in orders/billing")
     name = label(subscriber)
-    with _admin() as admin:
+    with _admin(needs_bus=purge) as admin:  # A purge cancels jobs.
         depth = admin.depth(subscriber)
         held = f"{counted(depth.items, 'item')} and {counted(depth.dead_letters, 'dead letter')}"
         outcome = "be deleted" if purge else "stay in its queue"
@@ -107,9 +107,9 @@ def refuse_topic_name(queue: Queue[Any], settings: Settings) -> None:
         )
 
 
-def _admin() -> Admin:
+def _admin(*, needs_bus: bool = False) -> Admin:
     require_store(read_settings(bus="none").storage)
-    admin = Admin(bus="none")
+    admin = Admin(bus=None if needs_bus else "none")
     admin.shards(named_queue("wakeq"), patience=FIRST_ANSWER)  # A wrong address fails here, soon.
     return admin
 
