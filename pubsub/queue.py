@@ -148,7 +148,7 @@ class Queue(Generic[T, R]):
         self.format = format
         self.is_typed = codec is not None or item_type not in (Any, object, RawJson)
         """Whether publishing checks an item against a real item type."""
-        self.own_codec = self._own_codec = codec
+        self.own_codec = codec
 
     def __repr__(self) -> str:
         return f"Queue({self.name!r})"
