@@ -115,8 +115,8 @@ class LimitPolicy(Policy, QueueFeature):
         self._with_new_items: dict[_Value, None] = {}
         self._ready: deque[tuple[Sequence[Entry], float]] = deque()
         """Calls that may start, each with the store's time by which it must."""
-        self._started: dict[int, _Value] = {}
-        """By the id of each call that is ready or running."""
+        self._started: dict[int, tuple[_Value, float]] = {}
+        """By the id of each call that is ready or running: its value, and since when."""
 
         self._deferred_until = self._no_reads_until = self._sweep_at = -math.inf
         self._values_since_sweep = 0
@@ -198,8 +198,8 @@ class LimitPolicy(Policy, QueueFeature):
 
     def unblock_all(self) -> None:
         for call, _ in reversed(take_newest(self._ready)):
-            value = self._started.pop(id(call))
-            value.allowance.finish(ran=False)
+            value, _ = self._started.pop(id(call))
+            value.allowance.finish(None)
             value.line.calls.appendleft(call)
         for value in [value for value in self._values.values() if len(value.line)]:
             self._runner.waiting.extendleft(reversed(value.line.take_all()))
@@ -295,10 +295,10 @@ class LimitPolicy(Policy, QueueFeature):
         call_on(self._loop, lambda: self._end_call(call, ran=ran), self._context)
 
     def _end_call(self, call: Sequence[Entry], *, ran: bool) -> None:
-        value = self._started.pop(id(call))
-        value.allowance.finish(ran=ran)
+        (value, began), now = self._started.pop(id(call)), monotonic()
+        value.allowance.finish(now - began if ran else None)
         if ran:
-            value.line.record_finish(monotonic())
+            value.line.record_finish(now)
         else:
             value.line.calls.append(call)
         if self._need_slots:  # Values take turns at the slots.
@@ -335,7 +335,7 @@ class LimitPolicy(Policy, QueueFeature):
             call = line.take_call()
             if isinstance(part := call[0][0], Part):
                 part.slice.on_limit_passed(self._limit.interval)
-            self._started[id(call)] = value
+            self._started[id(call)] = value, now
             self._ready.append((call, deadline))
 
     def _demand(self, value: _Value) -> Demand:

@@ -26,10 +26,11 @@ HORIZON = 5.0
 _BLOCK = 0.2
 """The seconds' worth of start times that one exchange takes, at most."""
 _SLOW_BLOCK, _SLOW_BLOCK_SIZE = 1.0, 10
-"""At a low rate it takes more, up to both of these, for calls whose slots are free already."""
+"""At a low rate it takes more, up to both of these, so that few calls need a request."""
 _LARGEST_BLOCK = 2000
 _LATENESS = 0.03
 """The part of a rate's period by which a call may start late."""
+_SHORTEST_CALL = 1e-6
 _LONGEST_LEAD = 2.0
 _RENEW_AFTER, _USABLE_FOR = 0.4, 0.8
 """Parts of a lease."""
@@ -65,7 +66,8 @@ class Plan(NamedTuple):
 
 
 def block_size(limit: Limit) -> int:
-    return max(1, min(_LARGEST_BLOCK, int(_BLOCK / limit.interval)))
+    at_low_rate = min(_SLOW_BLOCK_SIZE, _SLOW_BLOCK / limit.interval)
+    return int(min(_LARGEST_BLOCK, max(1, at_low_rate, _BLOCK / limit.interval)))
 
 
 def shares(claims: Sequence[Claim], permits: int) -> dict[str, int]:
@@ -94,7 +96,9 @@ class Allowance:
         self._wrote_last = False
 
         self._start_times: deque[float] = deque()
-        self._last_block = self._spare_times = self._started = self._finished = 0
+        self._last_block = self._spare_times = self._started = 0
+        self._call_time = math.inf
+        """How long calls have lately taken."""
         self._lead, self._ask_at = 0.0, -math.inf
 
         self.claim: Claim | None = None
@@ -122,10 +126,15 @@ class Allowance:
         self._started += 1
         return deadline
 
-    def finish(self, *, ran: bool) -> None:
+    def finish(self, took: float | None) -> None:
+        """`took` is in seconds, or None if the call did not get to run."""
         self.running -= 1
-        self._finished += ran
-        self._started -= not ran
+        if took is None:
+            self._started -= 1
+        elif self._call_time == math.inf:
+            self._call_time = took
+        else:
+            self._call_time += (took - self._call_time) / 4
 
     def next_start_time(self, now: float) -> float:
         """The first of its start times that is still to come."""
@@ -195,7 +204,7 @@ class Allowance:
         if plan.start_times:
             self._spare_times = self._spares_wanted()
             self._start_times.extend(plan.start_times)
-            self._last_block, self._started, self._finished = len(plan.start_times), 0, 0
+            self._last_block, self._started = len(plan.start_times), 0
         # Listeners that wait for the same start time ask at random, so that each has a chance.
         is_far = plan.usage.next_start > now + HORIZON
         self._ask_at = plan.usage.next_start - HORIZON * rng.uniform(0.5, 1) if is_far else now
@@ -222,9 +231,11 @@ class Allowance:
             room = min(room, permits - self.running)
         if not self._interval or room <= 0 or in_hand > self._last_block // 2:
             return 0
-        usual = min(room + self._finished, self._largest_block)
-        at_low_rate = min(room - in_hand, _SLOW_BLOCK_SIZE, int(_SLOW_BLOCK / self._interval))
-        return max(0, min(demand.calls - in_hand, max(usual, at_low_rate)))
+        # Slots come free again while the times go by, and a call may start a little late.
+        pace = (room + self.running) / max(self._call_time, _SHORTEST_CALL)
+        shortfall = 1 - pace * self._interval
+        usable = (room + pace * self._lateness / 2) / shortfall if shortfall > 0 else math.inf
+        return max(0, int(min(demand.calls - in_hand, usable, self._largest_block)))
 
     def _spares_wanted(self) -> int:
         """A listener that is late for every time asks for longer blocks, until it meets one."""

@@ -397,3 +397,25 @@ async def test_items_that_are_added_one_at_a_time_share_one_permit(world, monkey
         await ended.wait()
     assert calls.items == items(20)
     assert len(limit_requests(world)) <= 3
+
+
+@pytest.mark.parametrize(
+    ("rate", "listeners", "slots", "takes", "share"),
+    [(1000, 1, 4, 0.001, 0.95), (100, 6, 2, 0.1, 0.8)],
+)
+@virtual
+async def test_few_slots_still_use_a_rate_that_they_can_keep_up_with(
+    world, rate, listeners, slots, takes, share
+):
+    async def slowly(operation, args, call):
+        await asyncio.sleep(0.012)
+        return await call()
+
+    calls, count = Calls(takes), 1500
+    await world.start(*calls.listeners(world, listeners, Limit(rate=rate), concurrency=slots))
+    world.tap = slowly
+    for first in range(0, count, 100):
+        await world.publisher.publish_many(HOOKS, items(100, first=first))
+    await calls.wait(count)
+    middle = calls.starts["a"][500:-200]
+    assert len(middle) / (middle[-1] - middle[0]) > share * rate
