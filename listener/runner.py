@@ -7,6 +7,7 @@
 """
 
 import asyncio
+import functools
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -43,7 +44,7 @@ class Runner:
         self.set_policy(self._choose_policy())
         self.busy_slots = self.finished = 0
         self._spare_slots = 0
-        """Busy slots that get a task only once another waits. Quick calls need just one."""
+        """Slots that count as busy, and start only if the others are slow to take the items."""
         self.overruns = 0
         """Threads that are still running a `def` handler past its timeout."""
         self.on_overrun: Callable[[Progress, asyncio.Future[None]], None] | None = None
@@ -123,15 +124,14 @@ class Runner:
         self.policy.unblock_all()
         self.release(math.inf, lambda items: items)
 
-    def _start_spare_slots(self) -> None:
-        for _ in range(self._spare_slots):
+    def _start_spare_slots(self, most: int) -> None:
+        for _ in range(min(most, self._spare_slots)):
+            self._spare_slots -= 1
             self._slots.spawn(self._run_slot())
-        self._spare_slots = 0
 
     async def _run_slot(self) -> None:
         try:
             if self._chain.wants_thread:
-                self._start_spare_slots()
                 await self._loop.run_in_executor(self._chain.pool, self._run_on_thread)
             else:
                 await self._run_on_loop()
@@ -143,11 +143,16 @@ class Runner:
 
     def _run_on_thread(self) -> None:
         chain, take, new_context = self._chain, self.policy.take, self._chain.new_context
+        is_first = True
         while not self.paused:
             try:
-                run = Run(chain, take(), True)
+                taken = take()
             except IndexError:
                 return
+            if is_first and self._spare_slots:
+                # Nothing says when a thread blocks, so each that finds work asks for two more.
+                call_on(self._loop, functools.partial(self._start_spare_slots, 2), new_context())
+            is_first, run = False, Run(chain, taken, True)
             try:
                 # On a thread the chain blocks where it would wait, so one step takes it to its end.
                 context = new_context()
@@ -176,7 +181,7 @@ class Runner:
                     steps = rest.__await__()
                     if (awaited := context.run(next, steps, _ENDED)) is not _ENDED:
                         if self._spare_slots:
-                            self._start_spare_slots()
+                            self._start_spare_slots(self._spare_slots)
                         await resume_in_context(context, steps, awaited)
             except BaseException as error:
                 self._record_failure(run, error, on_loop=True)
