@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from pubsub.errors import StorageFull
 from pubsub.stores import disk
-from pubsub.stores.sqlite import upkeep
 from pubsub.stores.sqlite.file import Access, DatabaseFile, Transaction, create_schema
 from triggers._runtime.clock import wall_clock, wall_time
 from triggers._runtime.loop_thread import call_on
@@ -49,7 +48,7 @@ class MemoryDatabase:
     async def run(self, access: Access, operation: Callable[[Transaction], R]) -> R:
         await asyncio.sleep(0)  # Let other tasks run, as a real request would.
         with self._lock, self._transaction.connection:
-            self._transaction.now = wall_time()
+            self._transaction.begin(wall_clock(), wall_time())
             return operation(self._transaction)
 
     async def close(self) -> None:
@@ -112,9 +111,8 @@ class FileDatabase:
         access = max(request.access for request in batch)
 
         def run_batch(transaction: Transaction) -> list[object]:
-            if access is not Access.READ:
-                # The clock is read once the lock is held, so that waiting for it shortens no lease.
-                transaction.now = upkeep.follow_clock(transaction.connection, self._clock)
+            # The clock is read once the lock is held, so that waiting for it shortens no lease.
+            transaction.begin(self._clock)
             return [_result_or_error(request, transaction) for request in batch]
 
         try:

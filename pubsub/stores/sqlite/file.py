@@ -67,10 +67,21 @@ class Transaction:
     def __init__(self, connection: sqlite3.Connection, token_prefix: str) -> None:
         self.connection = connection
         self.execute = connection.execute
-        self.now = 0.0
-        """The store's time, in seconds since the epoch. It is set as each write begins."""
+        self.clock: Callable[[], float] = time.time
+        """For when a message was stored. Delays and leases go by `now`."""
+        self._now: float | None = None
         self.tokens = (f"{token_prefix}{number}" for number in itertools.count(1))
         """Strings that never repeat in this database, for use as receipts and versions."""
+
+    def begin(self, clock: Callable[[], float], now: float | None = None) -> None:
+        self.clock, self._now = clock, now
+
+    @property
+    def now(self) -> float:
+        """Its first use in a transaction corrects `hidden_until` for a clock that was set back."""
+        if self._now is None:
+            self._now = upkeep.follow_clock(self.connection, self.clock)
+        return self._now
 
 
 def create_schema(connection: sqlite3.Connection) -> None:

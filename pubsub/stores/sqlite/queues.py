@@ -144,7 +144,7 @@ def _put(tx: Transaction, queue: str, text: str, delay: int, receipt: str | None
     queue_id, _ = _id_and_depth(tx, queue)
     message_id = tx.execute(
         "INSERT INTO messages (queue, inserted, hidden_until, receipt) VALUES (?, ?, ?, ?)",
-        (queue_id, tx.now, _hidden_until(tx, delay), receipt),
+        (queue_id, tx.clock(), _hidden_until(tx, delay), receipt),
     ).lastrowid
     tx.execute("INSERT INTO texts VALUES (?, ?)", (message_id, text))
     tx.execute("UPDATE queues SET depth = depth + 1 WHERE id = ?", (queue_id,))
