@@ -69,21 +69,19 @@ class FileDatabase:
         self._loop, self._clock = asyncio.get_running_loop(), wall_clock()
         self._thread = ThreadPool(1, linger=disk.THREAD_LINGER, name="wakeq-sqlite")
         self._waiting: deque[_Request] = deque()
-        self._start_scheduled = False
 
     def run(self, access: Access, operation: Callable[[Transaction], R]) -> asyncio.Future[R]:
         future: asyncio.Future[R] = self._loop.create_future()
         self._waiting.append(_Request(access, operation, future))
-        if not self._start_scheduled:
-            self._start_scheduled = True
-            self._loop.call_soon(self._start)  # Lets the other ready tasks join the batch.
+        # The thread goes on until none is waiting. Others join the batch while it awaits the GIL.
+        if len(self._waiting) == 1:
+            self._start()
         return future
 
     async def close(self) -> None:
         await self._loop.run_in_executor(self._thread, self._commit_and_close)
 
     def _start(self) -> None:
-        self._start_scheduled = False
         try:
             self._thread.execute(self._commit_waiting)
         except RuntimeError as error:  # No thread could be started.
