@@ -25,7 +25,6 @@ from pubsub.jobs import AsyncJob, AsyncPublisher, Job, JobStatus, Publisher
 from pubsub.keys import KeyState
 from pubsub.limits import Limit
 from pubsub.queue import Queue
-from pubsub.stores.embedded import MemoryStorage
 from pubsub.topics import NoSubscribers, Subscriber, SubscribersFailed, Topic
 
 __all__ = [
@@ -44,7 +43,6 @@ __all__ = [
     "JobStatus",
     "KeyState",
     "Limit",
-    "MemoryStorage",
     "NoSubscribers",
     "NotAnnounced",
     "PublishError",

@@ -11,8 +11,9 @@ from contextvars import ContextVar
 
 import pytest
 
-from pubsub import Admin, AsyncPublisher, InvalidItem, MemoryStorage, Publisher, Queue, wire
+from pubsub import Admin, AsyncPublisher, InvalidItem, Publisher, Queue, wire
 from pubsub.headers import MAX_HEADER_BYTES, NO_HEADERS, check_headers, with_trace
+from pubsub.stores.embedded import MemoryStorage
 from pubsub.wire import Death, Pack
 from tests.pubsub.publishing import packs_in, slow_puts
 from tests.support.virtual import virtual

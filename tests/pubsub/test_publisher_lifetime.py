@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pubsub import Admin, AsyncAdmin, AsyncPublisher, MemoryStorage, Publisher, Queue, wire
+from pubsub import Admin, AsyncAdmin, AsyncPublisher, Publisher, Queue, wire
+from pubsub.stores.embedded import MemoryStorage
 from tests.pubsub.publishing import packs_in
 from tests.support.waiting import wait_until
 from triggers import MemoryBus

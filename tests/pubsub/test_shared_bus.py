@@ -6,7 +6,8 @@ import contextlib
 import pytest
 
 from listener import Listener, State
-from pubsub import AsyncPublisher, MemoryStorage, Queue
+from pubsub import AsyncPublisher, Queue
+from pubsub.stores.embedded import MemoryStorage
 from tests.support.virtual import virtual
 from tests.support.waiting import until
 
