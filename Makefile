@@ -2,6 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Django needs Python 3.12 or later, so its tests and types have an environment of their own.
 DJANGO := .tools/django
+# The tests spend half their time waiting, so this many keep two cores busy.
+WORKERS ?= 4
+# With it, each of the tests' hundreds of processes would compile wakeq afresh.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint benchmarks
 
@@ -13,7 +17,7 @@ test: .venv/.dev $(DJANGO)/.installed
 	$(BIN)/python -m tests.support.node_clients
 	$(DJANGO)/bin/python -m pytest -q -p no:cacheprovider tests/django_backend >$(DJANGO)/log 2>&1 & \
 	trap "kill $$!" INT TERM; \
-	$(BIN)/python -m pytest -q -n 3 --dist worksteal; others=$$?; \
+	$(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal; others=$$?; \
 	wait $$!; django=$$?; cat $(DJANGO)/log; [ $$others = 0 ] && [ $$django = 0 ]
 
 lint: .venv/.dev $(DJANGO)/.installed
