@@ -8,7 +8,7 @@ from statistics import median
 from benchmarks.contenders import FAST_POLL
 from benchmarks.redis_server import running_redis
 from benchmarks.report import Results, Table, number
-from benchmarks.rig import Site, go, send, sleep_until, wait_asleep
+from benchmarks.rig import Site, go, send, sleep_until, wait_asleep, warm_up
 from tests.support.postgres import Postgres
 
 WAKEQ, HUEY, PGQUEUER = "wakeq, embedded", "Huey on SQLite", "PgQueuer on PostgreSQL"
@@ -43,6 +43,11 @@ def _servers():
         yield new_site
 
 
+def _check_stored(case, publisher):
+    if publisher.call("waiting") != case.count:
+        raise RuntimeError("the queue does not hold one message for each item")
+
+
 def _wait_until_empty(case, publisher):
     """Check that each item was handled and the queue is empty. Gives when that was seen."""
     case.ledger.wait(range(case.count))
@@ -57,19 +62,17 @@ def _wait_until_empty(case, publisher):
 def publish_rate(site, module, count, **options):
     case = site.case(count)
     publisher = site.start(f"{module}.publisher", case, **options)
-    send(publisher, range(count // 10))  # This opens the connections.
-    began, ended = send(publisher, range(count // 10, count))
-    if publisher.call("waiting") != count:
-        raise RuntimeError(f"{module} did not store one message for each item")
-    return (count - count // 10) / (ended - began)
+    rest = warm_up(publisher, case)
+    began, ended = send(publisher, rest)
+    _check_stored(case, publisher)
+    return len(rest) / (ended - began)
 
 
 def drain_rate(site, module, count, *, filling=None, processes=1, **options):
     case = site.case(count)
     publisher = site.start(f"{module}.publisher", case, **(filling or {}))
     send(publisher, range(count))
-    if publisher.call("waiting") != count:
-        raise RuntimeError(f"{module} did not store one message for each item")
+    _check_stored(case, publisher)
     began = go(site.start_many(processes, f"{module}.worker", case, **options))
     return count / (_wait_until_empty(case, publisher) - began)
 

@@ -3,31 +3,29 @@
 import contextlib
 import secrets
 import shutil
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
 
 import redis
 
-from tests.support import conda
+from tests.support import tools
+from tests.support.tools import HOST
 from tests.support.waiting import wait_until
 
-HOST = "127.0.0.1"
-_HOME = Path(__file__).parents[1] / ".tools/redis"
+_HOME = tools.FOLDER / "redis"
 
 
 def _program():
     needs = "The embedded benchmark needs redis-server or micromamba on the PATH"
     own = shutil.which("redis-server")
-    return own or conda.install(_HOME, ["redis-server"], needs) / "redis-server"
+    return own or tools.install_from_conda(_HOME, ["redis-server"], needs) / "redis-server"
 
 
 @contextlib.contextmanager
 def running_redis():
     """Gives its URL."""
-    with socket.create_server((HOST, 0)) as free:
-        port = free.getsockname()[1]
+    [port] = tools.free_ports(1)
     password = secrets.token_hex(16)
     url = f"redis://:{password}@{HOST}:{port}"
     command = [_program(), "--bind", HOST, "--port", str(port), "--requirepass", password]

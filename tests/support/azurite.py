@@ -1,17 +1,15 @@
 """Installs and runs Azurite, Microsoft's emulator of Azure Storage. As a script, only installs."""
 
-import fcntl
 import re
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
 from pubsub.stores.azure.account import EMULATOR_ACCOUNT, EMULATOR_KEY
+from tests.support import tools
 
 VERSION = "3.35.0"  # The last to run on Node 20.
 
-_TOOLS = Path(__file__).parents[2] / ".tools"
 _PRELOAD = Path(__file__).with_name("azurite_preload.js")
 _LISTENING = re.compile(r"Azurite (\w+) service is successfully listening at \S+:(\d+)")
 _SERVICES = ("blob", "queue", "table")
@@ -19,19 +17,8 @@ _SERVICES = ("blob", "queue", "table")
 
 def install():
     """Give the path of Azurite's main script, installing it on first need."""
-    home = _TOOLS / f"azurite-{VERSION}"
-    home.mkdir(parents=True, exist_ok=True)
-    with open(home / "install.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (home / "installed").exists():
-            if not shutil.which("npm"):
-                raise RuntimeError("Azurite needs Node 20 or later, with npm on the PATH")
-            quietly = ["--no-audit", "--no-fund", "--ignore-scripts", "--loglevel=error"]
-            subprocess.run(
-                ["npm", "install", "--prefix", home, *quietly, f"azurite@{VERSION}"], check=True
-            )
-            (home / "installed").touch()
-    return home / "node_modules/azurite/dist/src/azurite.js"
+    packages = tools.install_from_npm(tools.FOLDER / f"azurite-{VERSION}", [f"azurite@{VERSION}"])
+    return packages / "azurite/dist/src/azurite.js"
 
 
 def connection_string(queue_port, blob_port, table_port):

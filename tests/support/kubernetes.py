@@ -4,7 +4,6 @@ import contextlib
 import json
 import secrets
 import shutil
-import socket
 import ssl
 import subprocess
 import tempfile
@@ -14,30 +13,24 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from tests.support import conda
+from tests.support import tools
+from tests.support.tools import HOST
 from tests.support.waiting import wait_until
 
 VERSION = "1.34"
-HOST = "127.0.0.1"
 
-_HOME = Path(__file__).parents[2] / ".tools" / f"kubernetes-{VERSION}"
+_HOME = tools.FOLDER / f"kubernetes-{VERSION}"
 _PROGRAMS = ("etcd", "kube-apiserver")
 
 
 def can_install():
-    return conda.is_installed(_HOME) or bool(shutil.which("micromamba"))
+    return tools.is_installed(_HOME) or bool(shutil.which("micromamba"))
 
 
 def install():
     """Give the folder of etcd and kube-apiserver, installing them on first need."""
     needs = "The Kubernetes tests need micromamba on the PATH"
-    return conda.install(_HOME, [f"kubernetes-server={VERSION}", "etcd"], needs)
-
-
-def _free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
+    return tools.install_from_conda(_HOME, [f"kubernetes-server={VERSION}", "etcd"], needs)
 
 
 class ApiServer:
@@ -89,7 +82,7 @@ class ApiServer:
             return response.read()
 
     def _start(self):
-        client, peer, port = _free_ports(3)
+        client, peer, port = tools.free_ports(3)
         etcd, peers = f"http://{HOST}:{client}", f"http://{HOST}:{peer}"
         self.url = f"https://{HOST}:{port}"
         tokens, key = self._folder / "tokens.csv", self._folder / "accounts.key"

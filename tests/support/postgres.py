@@ -5,21 +5,19 @@ import os
 import secrets
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
 
 import psycopg
 
-from tests.support import conda
+from tests.support import tools
+from tests.support.tools import HOST
 from tests.support.waiting import wait_until
-
-HOST = "127.0.0.1"
 
 # PostgreSQL refuses to run as root, and the user it then runs as may be barred from the checkout.
 _IS_ROOT = os.geteuid() == 0
-_TOOLS = Path("/var/cache/wakeq-tests") if _IS_ROOT else Path(__file__).parents[2] / ".tools"
+_TOOLS = Path("/var/cache/wakeq-tests") if _IS_ROOT else tools.FOLDER
 _HOME = _TOOLS / "postgresql"
 
 
@@ -29,7 +27,7 @@ def can_install():
 
 def _installed():
     """The folder of our own programs, or else of Debian's."""
-    if conda.is_installed(_HOME):
+    if tools.is_installed(_HOME):
         return _HOME / "bin"
     return max((p.parent for p in Path("/usr/lib/postgresql").glob("*/bin/initdb")), default=None)
 
@@ -37,7 +35,7 @@ def _installed():
 def install():
     """Give the folder of initdb and postgres, installing them on first need."""
     needs = "The outbox's tests need PostgreSQL, or micromamba on the PATH"
-    return _installed() or conda.install(_HOME, ["postgresql"], needs)
+    return _installed() or tools.install_from_conda(_HOME, ["postgresql"], needs)
 
 
 class Postgres:
@@ -67,8 +65,7 @@ class Postgres:
         return psycopg.connect(f"postgresql://{self._address}/postgres", autocommit=True)
 
     def _start(self, programs):
-        with socket.create_server((HOST, 0)) as free:
-            port = free.getsockname()[1]
+        [port] = tools.free_ports(1)
         self._address = f"wakeq:{self._password}@{HOST}:{port}"
         (self._folder / "password").write_text(self._password)
         how = {"cwd": self._folder, "env": {}}
