@@ -3,7 +3,7 @@
 1. A turn waits until its key's items could start soon, and then claims the key in its head.
 2. It reads the key's first rows, and a `Slice` (`rules/turns.py`) gives the runner their items.
 3. When the slice ends, its outputs and dead letters are stored. One commit then deletes the
-   finished rows and lets go of the key.
+   finished rows and lets go of the key. Behind a busy limit, it may wait to share that commit.
 4. If items are left, the turn goes to the back of the queue, after any wait for a retry.
 
 An item that comes in an ordinary message, as after a delay or a redrive, is first stored under its

@@ -28,6 +28,7 @@ from listener.rules.turns import Part
 from pubsub.errors import Conflict, StorageFull
 from pubsub.limits import Limit, LimitRows, Usage, row_key
 from pubsub.packing import new_id
+from pubsub.records import AFTER_CONFLICT
 from pubsub.stores.base import ABSENT
 from triggers._runtime.backoff import Backoff
 from triggers._runtime.clock import monotonic, wall_clock
@@ -47,7 +48,6 @@ _COME_BACK_EVERY = 5.0
 """Deferred items come back on multiples of this, so that they share messages and reads."""
 _POLL_INTERVAL = 1.0
 _SWEEP_INTERVAL, _SWEEP_AFTER_VALUES = 60.0, 500
-_AFTER_CONFLICT = Backoff(0.002, 0.25)
 _AFTER_FAILURE = Backoff(0.25, 2)
 _TRIGGER_ATTEMPTS = 3
 _TIMER_SLACK = 0.001  # A timer may fire slightly early.
@@ -57,7 +57,7 @@ _GIVE_BACK_TIMEOUT_AT_STOP = 3.0
 
 def features_for(consumer: Consumer, on_error: OnError) -> list[QueueFeature]:
     limit = consumer.options.limit
-    return [LimitPolicy(consumer, limit, on_error)] if limit else []
+    return [_LimitPolicy(consumer, limit, on_error)] if limit else []
 
 
 class _StoreClock:
@@ -91,7 +91,7 @@ class _Value:
         self.timer: asyncio.TimerHandle | None = None
 
 
-class LimitPolicy(Policy, QueueFeature):
+class _LimitPolicy(Policy, QueueFeature):
     needs_done = True
 
     def __init__(self, consumer: Consumer, limit: Limit, on_error: OnError) -> None:
@@ -434,7 +434,7 @@ class LimitPolicy(Policy, QueueFeature):
                 break
             except Conflict:
                 conflicts += 1
-                await asyncio.sleep(_AFTER_CONFLICT.delay(conflicts))
+                await asyncio.sleep(AFTER_CONFLICT.delay(conflicts))
             except (Unavailable, StorageFull) as error:
                 if not self._failing:
                     log.warning("Queue %r waits, unable to record its limit: %s", self._name, error)

@@ -3,7 +3,7 @@
 1. It reads the queue's `Status` at its start, when a trigger says that the state has changed, and
    once the cover of a link-up or of a trigger for timers has ended.
 2. It sets the alarm for the earliest due time, and makes no request until then.
-3. When something is due it fires that (`pubsub/timers.py`), or only reports it.
+3. When something is due it fires that (`pubsub/timers.py`), unless it only watches.
 
 While the bus link is down no trigger can come, so it reads the status every few seconds.
 """
@@ -19,7 +19,7 @@ from listener.rules.wake import end_of_link_up_cover
 from pubsub.connection import Connection
 from pubsub.errors import NotAnnounced, StorageFull
 from pubsub.queue import Queue
-from pubsub.timers import Schedule, Status, Timers
+from pubsub.timers import Schedule, Status
 from triggers._runtime.backoff import Backoff
 from triggers._runtime.clock import monotonic, wall_time
 from triggers._runtime.log import get_logger
@@ -44,8 +44,8 @@ class Alarm(QueueFeature):
     """Call `start`, pass it every event of the queue's route, and `close` it. It needs records.
 
     - `on_paused(paused)` is called after the first read, and whenever the flag has changed.
-    - With `fire=False` it writes no timer, and calls `on_due()` after each read that finds one due.
-      It then reads again, at intervals that grow to 30 s, until someone else has fired it.
+    - With `fire=False` it writes no timer. While one is due it reads again, at intervals that grow
+      to 30 s, until someone else has fired it.
     - With `fire=True` it claims what is due for `lease`, and calls `on_due()` once that is queued.
     - Only the `schedule` that it is given counts as due. It stores that one at its start.
     - `status` and `is_due` are what the latest read saw. `on_status()` is called after each.
@@ -182,17 +182,12 @@ class Alarm(QueueFeature):
                 await timers.set_schedule(self._schedule)
             self._has_set_schedule = True
             status = self._note(await timers.status())
-        if self.is_due:
-            was_due, status = True, await self._fire_or_report(timers, status)
+        was_due |= self.is_due
+        if self.is_due and self._fires:
+            status = self._note(await timers.fire(self._lease, self._schedule, self._on_due))
         # Another listener's claim looks like a timer that is due within a lease.
         self._may_be_claimed = was_due and not status.paused and status.timer_in <= self._lease
         self._set_alarm(status)
-
-    async def _fire_or_report(self, timers: Timers, status: Status) -> Status:
-        if self._fires:
-            return self._note(await timers.fire(self._lease, self._schedule, self._on_due))
-        self._on_due()
-        return status
 
     def _note(self, status: Status) -> Status:
         before, self.status = self.status, status

@@ -24,13 +24,13 @@ def features_for(consumer: Consumer, on_error: OnError) -> list[QueueFeature]:
     connection, handler = consumer.connection, consumer.chain.handler
     features: list[QueueFeature] = []
     if handler and isinstance(handler.output, Topic):
-        features.append(TopicOutput(connection.subscribers(handler.output)))
+        features.append(_TopicOutput(connection.subscribers(handler.output)))
     if isinstance(consumer.queue, Subscriber):
         features.append(Registration(connection, consumer.queue, on_error))
     return features
 
 
-class TopicOutput(QueueFeature):
+class _TopicOutput(QueueFeature):
     """Keeps outputs that wait for a first subscriber from holding up a shutdown."""
 
     def __init__(self, subscribers: Subscribers) -> None:

@@ -127,7 +127,8 @@ class AsyncAdmin(AsyncClient):
         # A key that waits for long has its turn in a timer, which stands for the key's first item.
         counted = min(scheduled, sum(1 for key in keys if key.waits_for))
         in_keys = sum(key.items for key in keys) - counted
-        per_message = sum(map(len, packs)) / len(sample) if sample else 0 if keys else 1
+        per_hidden_message = 0 if keys else 1  # Where keys have work, messages hold their turns.
+        per_message = sum(map(len, packs)) / len(sample) if sample else per_hidden_message
         items = round(messages * per_message) + scheduled + in_keys
         return Depth(
             messages + timers, items, dead, len(counts), scheduled, paused, timers, len(keys)
@@ -219,7 +220,8 @@ class AsyncAdmin(AsyncClient):
         await all_of([client.clear(shard, report) for shard in range(len(counts))])
         # A key that got work meanwhile may just have lost its turn, and a new job its message.
         await all_of([self._purge_keys(queue), self._cancel_jobs(queue)])
-        return int(sum(counts) + timers)
+        messages: int = sum(counts) + timers
+        return messages
 
     async def dead_letters(
         self,

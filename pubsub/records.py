@@ -17,9 +17,12 @@ from pubsub.pacer import Pacer
 from pubsub.retrier import TIMEOUT, Retrier
 from pubsub.settings import Settings
 from pubsub.stores.base import RecordStore, Row, Write
+from triggers._runtime.backoff import Backoff
 
 R = TypeVar("R")
 
+AFTER_CONFLICT = Backoff(0.002, 0.25)
+"""The wait before a change that lost to a rival is tried again."""
 _LONGEST_KEY_PART = 128
 
 

@@ -19,7 +19,7 @@ from pubsub.wire import JobTag, Pack
 
 T = TypeVar("T")
 
-MAX_WORKERS, MAX_ERRORS, MAX_ERROR_LENGTH = 1000, 10, 8000
+_MAX_WORKERS, _MAX_ERRORS, _MAX_ERROR_LENGTH = 1000, 10, 8000
 """Only the latest are kept, so that the row stays within its limit."""
 
 
@@ -41,7 +41,7 @@ class Details(BaseModel, defer_build=True):
         return self.model_dump(mode="json", exclude_defaults=True)
 
     def start_run(self, worker: str, now: float) -> None:
-        self.workers = [*self.workers, worker][-MAX_WORKERS:]
+        self.workers = [*self.workers, worker][-_MAX_WORKERS:]
         self.first_started, self.last_started = self.first_started or now, now
         self.running, self.gave_up = True, False
 
@@ -49,8 +49,8 @@ class Details(BaseModel, defer_build=True):
         """For a run that did not succeed."""
         self.running, self.gave_up = False, final
         if error:
-            kind, trace = (text[-MAX_ERROR_LENGTH:].encode(errors="replace") for text in error)
-            self.errors = [*self.errors, (kind.decode(), trace.decode())][-MAX_ERRORS:]
+            kind, trace = (text[-_MAX_ERROR_LENGTH:].encode(errors="replace") for text in error)
+            self.errors = [*self.errors, (kind.decode(), trace.decode())][-_MAX_ERRORS:]
 
 
 async def create_job(connection: Connection, queue: Queue[Any], pack: Pack) -> None:

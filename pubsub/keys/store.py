@@ -21,7 +21,7 @@ from pubsub.keys.rows import (
     unfinished_parts,
 )
 from pubsub.queue_client import QueueClient
-from pubsub.records import RecordClient
+from pubsub.records import AFTER_CONFLICT, RecordClient
 from pubsub.retrier import TIMEOUT
 from pubsub.stores.base import (
     ABSENT,
@@ -31,13 +31,11 @@ from pubsub.stores.base import (
     Write,
 )
 from pubsub.wire import Pack
-from triggers._runtime.backoff import Backoff
 from triggers._runtime.clock import monotonic, wall_time
 from triggers._runtime.tasks import all_of
 from triggers.errors import Unavailable, WakeqError
 
 _REQUESTS_AT_ONCE = 32
-_AFTER_CONFLICT = Backoff(0.002, 0.25)
 _USED = "used"
 """The row that shows that a queue has had keys. Other queues are then spared the search."""
 
@@ -160,7 +158,7 @@ class Keys:
                 return _fail(changes, Unavailable(busy))
             for change in changes:
                 change.is_guessed = False
-            await asyncio.sleep(_AFTER_CONFLICT.delay(conflicts) if conflicts else 0)
+            await asyncio.sleep(AFTER_CONFLICT.delay(conflicts) if conflicts else 0)
             return await self._decide(partition, changes, conflicts + 1, deadline)
         except WakeqError as error:
             return _fail(changes, error)

@@ -257,7 +257,12 @@ async def test_with_no_bus_timers_are_found_by_polling(world):
 async def test_an_alarm_that_does_not_fire_reports_what_is_due_and_changes_nothing(world):
     await world.publisher.publish(jobs, 1, delay=100)
     connection, due = Connection(read_settings(**world.settings), Counter()), []
-    alarm = Alarm(connection, jobs, pytest.fail, fire=False, on_due=lambda: due.append(now()))
+
+    def note_if_due():
+        if alarm.is_due:
+            due.append(now())
+
+    alarm = Alarm(connection, jobs, pytest.fail, fire=False, on_status=note_if_due)
     world.requests.clear()
     alarm.start()
     await asyncio.sleep(110)
