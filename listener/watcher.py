@@ -14,12 +14,12 @@ from enum import Enum
 from typing import Protocol
 
 from listener.options import HandlerOptions, ReadOptions
-from listener.rules.wake import Found, State, Step, Wake
+from listener.rules.wake import Found, Request, State, Step, Wake
 from pubsub.errors import StorageFull
 from pubsub.queue_client import QueueClient
 from triggers._runtime.clock import monotonic
 from triggers._runtime.log import get_logger
-from triggers._runtime.tasks import OnError, Signal, Tasks
+from triggers._runtime.tasks import OnError, Signal, Tasks, all_of
 from triggers._runtime.user_code import UserCode
 from triggers.errors import Throttled, Unavailable
 from triggers.events import LinkDown, LinkUp
@@ -233,14 +233,17 @@ class QueueWatcher:
     async def _read_until_idle(self) -> None:
         wake, idle_count = self._wake, 0
         while await self._wait_for_room() and self.workers <= self._wanted_workers:
+            if wait := wake.wait_before_read(monotonic()):
+                await self._new_reason.wait(wait + _TIMER_SLACK)
+                continue
             found = await self._read()
-            if found in (Found.WORK, Found.LAST_WORK):
+            if found.is_work:
                 idle_count = 0
             if wake.to_read and found is not Found.FAILED:
                 continue
             idle_count += 1
             chosen = None
-            if found is Found.NOTHING:
+            if found.is_empty:
                 self._was_empty = True
                 chosen = await self._reader.on_empty(idle_count)
                 if wake.to_read:
@@ -266,12 +269,12 @@ class QueueWatcher:
         else:
             self._log_storage_state(None)
         self._wake.end_read(request, found, monotonic())
-        if found in (Found.WORK, Found.LAST_WORK):
-            if self._was_empty:
-                self._was_empty = False
-                self._reader.on_work()
-            if self._wake.count_wanted or self._logged_state is not State.WORKING:
-                self._apply_state()
+        if found.is_work and self._was_empty:
+            self._was_empty = False
+            self._reader.on_work()
+        has_woken = found.is_work and self._logged_state is not State.WORKING
+        if has_woken or self._wake.count_wanted:
+            self._apply_state()
         return found
 
     async def _run_timer(self) -> None:
@@ -299,7 +302,7 @@ class QueueWatcher:
         request = wake.begin_count(monotonic())
         counts = None
         try:
-            counts = await self._client.count_all(wake.shards, search=request.search, timeout=0)
+            counts = await self._count_shards(request)
             if wake.may_forget_shards(request, counts):
                 existing = wake.known_shards + len(await self._client.search(wake.known_shards))
                 counts = wake.forget_shards(request, counts, existing)
@@ -313,6 +316,13 @@ class QueueWatcher:
             self._start_workers(self._wanted_workers)
         self._apply_state()
         self._reader.on_change()
+
+    async def _count_shards(self, request: Request) -> list[int]:
+        counts = [0] * self._wake.shards
+        counted = await all_of([self._client.count(shard, timeout=0) for shard in request.shards])
+        for shard, count in zip(request.shards, counted, strict=True):
+            counts[shard] = count
+        return counts + await self._client.search(len(counts)) if request.search else counts
 
     def _log_storage_state(self, error: Exception | None) -> None:
         if isinstance(error, Throttled):

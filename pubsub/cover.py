@@ -20,7 +20,7 @@ from typing import NamedTuple
 from triggers._runtime.backoff import rng
 from triggers.events import MAX_COVER
 
-STREAM_GAP = 0.25
+STREAM_GAP = 0.15
 """Stores that are closer than this on average are a stream, which pays for quick polling."""
 COSTLY_STREAM_GAP = 3.0
 """The same where triggers are costly. A cover then still saves three of every four."""
@@ -99,7 +99,7 @@ class Cover:
         """The end and the shards of the last accepted cover, as one value for other threads."""
         self._shards_since_plan = 0
         self._last_cover = 0.0
-        self._store_times = deque([-math.inf], maxlen=_GAPS_IN_AVERAGE + 1)
+        self._store_times: deque[float] = deque(maxlen=_GAPS_IN_AVERAGE + 1)
 
     def stored(self, now: Instant, shard: int) -> Stored:
         self._store_times.append(now.monotonic)
@@ -135,14 +135,14 @@ class Cover:
         return self._is_forced or not self.covers(self._latest)
 
     def is_stream(self, *, costly: bool) -> bool:
-        gap = (self._store_times[-1] - self._store_times[0]) / _GAPS_IN_AVERAGE
-        return gap < (COSTLY_STREAM_GAP if costly else STREAM_GAP)
+        times, gap = self._store_times, COSTLY_STREAM_GAP if costly else STREAM_GAP
+        return len(times) > 1 and times[-1] - times[0] < gap * (len(times) - 1)
 
     def plan_trigger(
         self, now: Instant, shards: int, *, costly: bool = False, throttled: bool = False
     ) -> TriggerPlan:
         """A single message gets no cover. A stream of them gets a longer one each time."""
-        grown = max(_FIRST_COVER, self._last_cover * _GROWTH)
+        grown = MAX_COVER if costly else max(_FIRST_COVER, self._last_cover * _GROWTH)
         wanted = max(grown if self.is_stream(costly=costly) else 0, self._forced_cover)
         cover = MAX_COVER if throttled else min(MAX_COVER, wanted)
         self._shards_since_plan = 0

@@ -15,7 +15,7 @@ from triggers.events import encode_event, subject_of
 
 log = get_logger("wakeq.bus")
 
-RESEND = Backoff(0.1, 2)
+RESEND = Backoff(0.1, 1)  # Service Bus gives new credits each second.
 _COST_KNOWN_FOR = 900.0
 
 

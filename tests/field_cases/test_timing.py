@@ -93,7 +93,7 @@ async def test_reads_for_one_item_grow_with_listeners_and_not_with_slots(world):
             app.stop()
         return len(world.made("lease"))
 
-    assert await reads_with(32) == await reads_with(1) <= 3 * 5
+    assert await reads_with(32) <= await reads_with(1) <= 3 * 5
 
 
 @virtual

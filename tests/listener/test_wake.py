@@ -180,7 +180,7 @@ def test_idle_reads_keep_to_shards_that_had_work_unless_a_cover_runs(cover, shar
         pytest.param(0, Found.WORK, 5, 30, 1, None, id="max_idle is over"),
         pytest.param(0, Found.WORK, 0, 2, 2, 0.05, id="a spare worker tries a little"),
         pytest.param(0, Found.WORK, 0, 3, 2, None, id="and then leaves"),
-        pytest.param(8, Found.NOTHING, 7, 30, 1, 0.2, id="short waits in a cover"),
+        pytest.param(8, Found.NOTHING, 7, 30, 1, 0.1, id="short waits in a cover"),
         pytest.param(8, Found.NOTHING, 8, 30, 1, None, id="the cover is over"),
     ],
 )
@@ -339,3 +339,102 @@ def test_a_poll_reads_once_an_interval_and_wakes_only_for_work(found, state):
     read(wake, MAX_COVER + 60, found)
     assert wake.state is state
     assert wake.step(MAX_COVER + 60) == (60 if state is State.ASLEEP else math.inf)
+
+
+def counted(wake, now, counts):
+    """Gives the shards that the count was for."""
+    request = wake.begin_count(now)
+    wake.end_count(request, counts, now)
+    return list(request.shards)
+
+
+def on_shard(shard, **fields):
+    return trigger(shards=4, stored_on=(shard,), only_stored_on=True, **fields)
+
+
+@pytest.mark.parametrize(
+    ("event", "options", "after", "shards"),
+    [
+        pytest.param(on_shard(2), {}, 0, [2], id="the shard that was named"),
+        pytest.param(trigger(shards=4, stored_on=(2,)), {}, 0, [0, 1, 2, 3], id="older publisher"),
+        pytest.param(on_shard(2), {"poll": 60}, 0, [0, 1, 2, 3], id="work may have no trigger"),
+        pytest.param(on_shard(2), {}, 600, [0, 1, 2, 3], id="every ten minutes"),
+    ],
+)
+def test_which_shards_are_counted(event, options, after, shards):
+    wake = about_to_count(event, shards=4, **options)
+    assert counted(wake, NOW + after, [0] * 4) == shards
+
+
+def test_a_shard_is_counted_until_it_is_empty_and_its_own_cover_is_over():
+    wake = about_to_count(on_shard(1), on_shard(2, cover=5), on_shard(3), shards=4)
+    assert counted(wake, NOW, [0, 0, 0, 1]) == [1, 2, 3]
+    assert counted(wake, NOW + 5, [0, 0, 0, 1]) == [2, 3]
+    assert counted(wake, NOW + 6, [0, 0, 0, 0]) == [3]
+    assert wake.state is State.ASLEEP
+
+
+def test_a_cover_is_polled_only_on_the_shards_that_it_is_for():
+    wake = asleep(shards=4)
+    wake.trigger(on_shard(1, cover=2), NOW)
+    wake.trigger(on_shard(2, cover=5), NOW)
+    assert [sweep(wake, NOW + after) for after in (0, 1, 3, 4)] == [[1, 2], [1, 2], [1, 2], [2]]
+
+
+def test_a_read_that_empties_a_shard_needs_no_other_unless_a_reason_came_meanwhile():
+    wake = asleep()
+    wake.trigger(trigger(), NOW)
+    request = wake.begin_read(NOW)
+    wake.trigger(trigger(), NOW)
+    wake.end_read(request, Found.LAST_WORK, NOW)
+    assert wake.to_read
+    read(wake, NOW, Found.LAST_WORK)
+    assert not wake.to_read
+
+
+def after_many_single_items(found):
+    wake = asleep()
+    for _ in range(100):
+        wake.trigger(trigger(payload_size=1), NOW)
+        read(wake, NOW, found)
+    return wake
+
+
+@pytest.mark.parametrize(
+    ("found", "items", "waits"),
+    [
+        pytest.param(Found.NOTHING, 1, True, id="it keeps losing"),
+        pytest.param(Found.LAST_WORK, 1, False, id="it keeps winning"),
+        pytest.param(Found.NOTHING, 2, False, id="there may be enough to share"),
+        pytest.param(Found.NOTHING, 0, False, id="an unknown amount"),
+    ],
+)
+def test_when_a_triggers_read_is_put_off(found, items, waits):
+    wake = after_many_single_items(found)
+    wake.trigger(trigger(payload_size=items), NOW)
+    assert (wake.wait_before_read(NOW) > 0, wake.wait_before_read(NOW + 1)) == (waits, 0)
+    assert wake.to_read
+
+
+def test_polling_slows_down_in_a_cover_with_no_work_but_leaves_enough_for_a_trigger():
+    wake, now = asleep(), NOW
+    wake.trigger(trigger(cover=10), now)
+    for idle in range(1, 35):
+        sweep(wake, now)
+        now += (pause := wake.backoff(now, idle, 1, None))
+    assert 0.5 < pause < 1
+    sweep(wake, now)
+    wake.trigger(trigger(payload_size=1), now)
+    assert wake.wait_before_read(now) == 0
+
+
+def test_between_the_triggers_of_a_slow_stream_it_polls_at_the_longest_interval():
+    assert after_many_single_items(Found.LAST_WORK).backoff(NOW, 1, 1, None) == 2
+
+
+def test_workers_that_never_leave_still_count_once_a_lease_whatever_the_budget():
+    wake = after_many_single_items(Found.NOTHING)
+    for _ in range(100):
+        wake.trigger(trigger(payload_size=1), NOW + 30)
+        read(wake, NOW + 30)
+    assert wake.step(NOW + 30) is Step.COUNT

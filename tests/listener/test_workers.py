@@ -255,7 +255,7 @@ async def test_a_delayed_item_costs_no_request_until_it_is_due(world):
 
 
 @virtual
-async def test_waking_reads_only_the_shard_that_got_the_work(world):
+async def test_waking_reads_and_counts_only_the_shard_that_got_the_work(world):
     sharded = Queue("sharded", int, shards=8)
     app, seen = collecting(world, sharded)
     await world.start(app)
@@ -263,7 +263,7 @@ async def test_waking_reads_only_the_shard_that_got_the_work(world):
     await world.asleep(app)
     assert seen == [1]
     assert {request[1] for request in world.made("lease")} == {world.made("put")[0][1]}
-    assert len({request[1] for request in world.made("count")}) == 8
+    assert {request[1] for request in world.made("count")} == {world.made("put")[0][1]}
 
 
 @pytest.mark.parametrize(("published", "declared"), [(8, 2), (2, 8)])

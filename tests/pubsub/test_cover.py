@@ -44,12 +44,12 @@ def test_a_stream_gets_growing_covers_and_a_pause_ends_them():
         if not cover.covers(cover.stored(at(moment), 0)):
             cover.accepted(plan := cover.plan_trigger(at(moment), 1))
             covers.append(plan.cover)
-    assert covers == [0, 0, 0, 0.5, 1.5, 4.5, MAX_COVER, MAX_COVER, 0]
+    assert covers == [0, 0.5, 1.5, 4.5, MAX_COVER, MAX_COVER, 0]
 
 
 @pytest.mark.parametrize(
     ("gap", "costly", "is_stream"),
-    [(0.2, False, True), (0.4, False, False), (2, True, True), (4, True, False)],
+    [(0.1, False, True), (0.4, False, False), (2, True, True), (4, True, False)],
 )
 def test_a_slow_stream_gets_covers_only_where_triggers_are_costly(gap, costly, is_stream):
     cover = Cover()

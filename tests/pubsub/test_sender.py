@@ -7,7 +7,7 @@ import pytest
 
 from pubsub import Queue
 from pubsub.wire import Pack
-from tests.pubsub.publishing import triggers_of
+from tests.pubsub.publishing import slow_puts, triggers_of
 from tests.support.virtual import now, virtual
 from triggers.errors import ConfigurationError, Throttled, Unavailable
 
@@ -127,3 +127,11 @@ async def test_a_slow_stream_keeps_to_covers_for_a_quarter_of_an_hour_after_a_th
     assert len(triggers) < 90
     await publish_each(world, 1, 60)
     assert triggers[-1].cover == 0
+
+
+@virtual
+async def test_a_slow_stream_spreads_over_the_shards_once_storage_throttles_it(world):
+    faults = [Throttled("busy")]
+    slow_puts(world, 0.01, lambda text: faults and faults.pop())
+    await publish_each(world, 1, 8)
+    assert len({request[1] for request in world.made("put")}) == 4

@@ -97,8 +97,8 @@ async def test_a_trigger_with_a_cover_promises_nothing_about_the_timers_that_fol
     for n in range(100):
         await world.publisher.publish(jobs, n, delay=9000 - 80 * n)
         await asyncio.sleep(0.1)
-    assert 3 < len(triggers) < 8
-    assert all(trigger.cover and trigger.timer_in == 0 for trigger in triggers[3:])
+    assert 1 < len(triggers) < 8
+    assert all(trigger.cover and trigger.timer_in == 0 for trigger in triggers[1:])
 
 
 @virtual

@@ -5,6 +5,7 @@ import orjson
 from triggers.bus import TRIGGER_LIFE
 
 _NOTICE_AFTER = 5
+_COSTLY_SHARE = 0.7
 
 
 class Subscription:
@@ -63,11 +64,21 @@ class Subscription:
             self._receiver.on_message(body)
 
 
+def _as_old(body):
+    """Its cover is for every shard, whichever it names."""
+    envelope = orjson.loads(body)
+    event = envelope["event"]
+    if event.pop("only_stored_on", False) and event["cover"]:
+        del event["stored_on"][1:]
+    return orjson.dumps(envelope)
+
+
 class FaultyBus:
     """One process's `BusAddress` and `Bus`. `topic` maps processes to their subscriptions."""
 
-    def __init__(self, network, topic, process):
-        self._network, self._topic, self._process = network, topic, process
+    def __init__(self, network, topic, process, *, is_old=False):
+        """A process that `is_old` sends triggers as versions before `only_stored_on` did."""
+        self._network, self._topic, self._process, self._is_old = network, topic, process, is_old
 
     def connect(self):
         return self
@@ -76,6 +87,8 @@ class FaultyBus:
         """There is nothing to open."""
 
     async def send(self, subject, body):
+        body = _as_old(body) if self._is_old else body
+
         def effect():
             for process, subscription in self._topic.items():
                 if process.alive:
@@ -88,7 +101,8 @@ class FaultyBus:
         await self._network.request(self._process, what, effect, service="bus ")
 
     async def is_costly(self):
-        return True
+        """Scenarios' streams are slow, so only then do they get covers."""
+        return self._network.rng.random() < _COSTLY_SHARE
 
     async def subscribe(self, subjects, receiver):
         network = self._network

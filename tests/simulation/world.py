@@ -21,6 +21,7 @@ from triggers.bus import TRIGGER_LIFE
 from triggers.events import MAX_COVER
 
 _TICK = 2
+_OLD_SHARE = 0.2
 _QUIET = 2 * TRIGGER_LIFE
 _PAUSE_NOTICED_WITHIN = TRIGGER_LIFE / 8
 _LAST_AWAIT_WITHIN = 5
@@ -238,7 +239,9 @@ class World:
         self.running[name] = process = Process(name, skew)
         self.note(process, f"starts, with its clock {skew:+.0f} s out")
         storage = FaultyStorage(self.storage, self.network, process, self._on_request)
-        return process, {"storage": storage, "bus": FaultyBus(self.network, self._topic, process)}
+        is_old = random.Random(f"version {self.seed} {name}").random() < _OLD_SHARE
+        bus = FaultyBus(self.network, self._topic, process, is_old=is_old)
+        return process, {"storage": storage, "bus": bus}
 
     def _run_in(self, process, work):
         async def run():

@@ -5,13 +5,14 @@ from collections import Counter
 from typing import ClassVar
 
 from listener.leased_message import LeasedMessage
-from listener.rules.wake import Wake
+from listener.rules.wake import _FOR_POLL, Wake
 from listener.watcher import QueueWatcher
+from pubsub.cover import Cover
 from pubsub.publisher import AsyncPublisher
 from pubsub.queue_client import QueueClient
-from tests.simulation.faults import PAUSES
+from tests.simulation.faults import PAUSES, Fault
 from tests.simulation.items.programs import ItemFamily
-from tests.simulation.items.scenario import Theme, generate
+from tests.simulation.items.scenario import Item, Publish, Theme, generate
 
 _ANYTHING = Theme()
 _COVERS = Theme(
@@ -47,7 +48,55 @@ _LONG_PAUSES = Theme(
     pauses=(5, 100, 400, 400),
     faults=(*PAUSES, *PAUSES, "cut link"),
 )
-_THEMES = (_ANYTHING, _ANYTHING, _COVERS, _COVERS, _CLOSE_CALLS, _LOST_LEASES, _LONG_PAUSES)
+_SHARDS = Theme(
+    listeners=(1, 1, 2),
+    shards=(3, 4),
+    max_idles=(0, 0.1),
+    latencies=(0.02, 0.6),
+    hows=("stream", "trickle", "packed", "packed"),
+    delays=(0, 0, 3, 20),
+    natures=(),
+    faults=("slow", "late triggers", "kill"),
+)
+_THEMES = (
+    *(_ANYTHING, _COVERS) * 2,
+    *(_SHARDS, _CLOSE_CALLS, _LOST_LEASES, _LONG_PAUSES),
+)
+
+_PLAIN = Theme(
+    listeners=(2,), shards=(4,), max_idles=(0,), leases=(5,), latencies=(0.02,), styles=("plain",)
+)
+_ASLEEP_AT = 30
+
+
+# Each of these gives the publishes and faults of a race that the themes seldom draw.
+
+
+def _a_trigger_in_an_unnoticed_gap(rng):
+    cut = Fault(_ASLEEP_AT, "cut link", "L1", lasts=rng.uniform(1, 4))
+    return [_publish(rng.uniform(0, 1), [Item("long", "long", seconds=25)])], [cut]
+
+
+def _a_trigger_during_a_count(rng):
+    slow = Fault(_ASLEEP_AT, "slow", "L1", lasts=10, only="count")
+    later = _publish(rng.uniform(1, 5), [Item("delayed")], delay=20)
+    return [_publish(0, [Item("first")]), later], [slow]
+
+
+def _work_late_in_a_cover(rng):
+    stream = _publish(0, [Item(f"early{n}") for n in range(3)], gaps=(0, 0.5, 1))
+    other = _publish(rng.uniform(2, 4), [Item("other")])._replace(publisher="P2")
+    pack = [Item(f"late{n}") for n in range(rng.choice((0, 0, 80)))]
+    late = _publish(rng.uniform(9, 11), [Item("slow", "slow", seconds=12), *pack])
+    return [stream, other, late._replace(how="packed")], []
+
+
+def _publish(after, items, gaps=(0,), delay=0):
+    return Publish(_ASLEEP_AT + after, "P1", "one by one", tuple(items), gaps, delay, "lives")
+
+
+_RACES = (_a_trigger_in_an_unnoticed_gap, _a_trigger_during_a_count, *[_work_late_in_a_cover] * 4)
+_RACE_SHARE = 0.25
 
 
 def no_wait_for_covers(patch):
@@ -58,11 +107,44 @@ def no_wait_for_covers(patch):
 def only_the_last_cover_counts(patch):
     extend = Wake._extend_cover
 
-    def replace(wake, now, cover, *, reading):
-        wake._covered_until = wake._read_until = -math.inf
-        extend(wake, now, cover, reading=reading)
+    def replace(wake, *cover, polling):
+        wake._covered_until, wake._poll_until = {}, {}
+        extend(wake, *cover, polling=polling)
 
     patch(Wake, "_extend_cover", replace)
+
+
+def a_cover_is_used_on_any_shard(patch):
+    stored = Cover.stored
+    patch(Cover, "stored", lambda cover, now, shard: stored(cover, now, 0))
+
+
+def every_cover_is_only_for_the_shards_named(patch):
+    trigger = Wake.trigger
+
+    def narrowed(wake, event, now):
+        trigger(wake, event.model_copy(update={"only_stored_on": True}), now)
+
+    patch(Wake, "trigger", narrowed)
+
+
+def a_shard_is_left_out_of_counts_during_its_cover(patch):
+    patch(Wake, "_settles", lambda wake, count, shard, reason: wake._came_after(count, reason))
+
+
+def a_count_settles_a_later_reason(patch):
+    settles = Wake._settles
+    patch(Wake, "_settles", lambda wake, count, shard, reason: settles(wake, count, shard, 0))
+
+
+def the_budget_drops_a_trigger(patch):
+    trigger = Wake.trigger
+
+    def if_affordable(wake, event, now):
+        if not wake._budget.wait_for(_FOR_POLL, now):
+            trigger(wake, event, now)
+
+    patch(Wake, "trigger", if_affordable)
 
 
 def an_empty_read_for_the_count(patch):
@@ -137,6 +219,11 @@ class WakeFamily(ItemFamily):
     broken_rules: ClassVar = {
         no_wait_for_covers: "stranded",
         only_the_last_cover_counts: "stranded",
+        a_cover_is_used_on_any_shard: "stranded",
+        every_cover_is_only_for_the_shards_named: "stranded",
+        a_shard_is_left_out_of_counts_during_its_cover: "stranded",
+        a_count_settles_a_later_reason: "stranded",
+        the_budget_drops_a_trigger: "stranded",
         an_empty_read_for_the_count: "stranded",
         no_wake_on_resubscribing: "stranded",
         no_cover_on_resubscribing: "stranded",
@@ -148,6 +235,11 @@ class WakeFamily(ItemFamily):
     }
 
     def draw(self, rng):
+        if rng.random() < _RACE_SHARE:
+            publishes, faults = rng.choice(_RACES)(rng)
+            publishers = {"P1": 4, "P2": 4}
+            plain = generate(rng, _PLAIN)
+            return plain._replace(publishers=publishers, publishes=publishes, faults=faults)
         return generate(rng, rng.choice(_THEMES))
 
 

@@ -102,6 +102,7 @@ class Theme(NamedTuple):
     """Odds that favour one kind of race, as choices to draw from. Even odds would find few."""
 
     listeners: tuple = (1, 1, 2, 2, 3)
+    shards: tuple = (1, 1, 1, 2, 3)
     max_idles: tuple = (0, 0.1, 0.1, 1, 5)
     leases: tuple = _LEASES
     latencies: tuple = (0.002, 0.02, 0.02, 0.2)
@@ -118,7 +119,7 @@ class Theme(NamedTuple):
 
 def generate(rng, theme):
     """Publishes and faults crowd around a few moments, since races need them close together."""
-    usual_shards = rng.choice((1, 1, 1, 2, 3))
+    usual_shards = rng.choice(theme.shards)
     mismatched = rng.random() < 0.2
 
     def shards():
