@@ -39,6 +39,7 @@ R = TypeVar("R")
 _TRIGGER_TIMEOUT = 5.0
 """How long a publish, or a close, waits for a trigger to get through."""
 _HANDLER_TRIGGER_TIMEOUT = 1.0
+_CLOCK_RESOLUTION = 1e-6
 _MAX_SHARED_PUTS = 4
 _MAX_SHARED_BYTES = 256 * 1024
 _ANNOUNCE_DELAY = 0.05
@@ -307,7 +308,7 @@ class Sender:
         began = monotonic()
         while self._channel and not self._cover.covers(stored):
             left = min(began, self.outage.since) + timeout - monotonic()
-            if left <= 0 or self.refused:
+            if left < _CLOCK_RESOLUTION or self.refused:
                 raise NotAnnounced(
                     f"No trigger for queue {self._queue.name!r} got through, so its listeners "
                     f"could not be told: {self._trigger_error or 'the bus did not answer'}. "

@@ -60,7 +60,7 @@ class Found(Enum):
 
     WORK = auto()
     LAST_WORK = auto()
-    """Work, but fewer messages than were asked for. So the shard is empty now."""
+    """Work, but fewer messages than were asked for. So the shard is most likely empty now."""
     NOTHING = auto()
     NOT_FOR_US = auto()
     FAILED = auto()
@@ -85,6 +85,7 @@ class Request(NamedTuple):
     began: float
     latest_reason: int
     shard: int = 0
+    is_poll: bool = False
     shards: Sequence[int] = ()
     """Those to count."""
     search: bool = False
@@ -153,13 +154,15 @@ class Wake:
         self._may_wait = False
         """The latest reason is a trigger for one item, and no read has followed it."""
         self._in_slow_stream = False
+        """Items come one at a time, each with a trigger, so polls find nothing."""
         self._last_work, self._last_shard = -math.inf, 0
         self._counted_at = self._counted_all_at = -math.inf
         self._count_by = math.inf
         self._not_empty: list[int] = []
         self._due = DueTimes()
         self._look_at, self._looks = math.inf, 0
-        self._count_wanted, self._finds_since_count, self._depth = False, 0, 0
+        self._count_wanted, self._finds_since_count = False, 0
+        self._has_backlog = False
         self._search_at = now
         self._search_until: float | None = math.inf
 
@@ -197,7 +200,7 @@ class Wake:
 
     def start(self, now: float) -> None:
         """Work for at least `max_idle`, as if work had been found."""
-        self._last_work, self._in_slow_stream = now, False
+        self._last_work = now
         self._wake(range(self.shards))
 
     def read_all(self) -> None:
@@ -245,18 +248,21 @@ class Wake:
         if self._may_wait:
             self._may_wait = False
             self._budget.spend(1, now)
-        if not self.to_read:
+        if is_poll := not self.to_read:
             shards = self._poll_until or [self._last_shard] if self._is_told else range(self.shards)
             self.to_read = dict.fromkeys(shards, self.latest_reason)
             self._poll_until = {shard: end for shard, end in self._poll_until.items() if end > now}
             self._budget.spend(len(self.to_read), now, leaving=_FOR_COUNT)
         shard = next(iter(self.to_read))
         self.to_read[shard] = self.to_read.pop(shard)
-        return Request(now, self.latest_reason, shard)
+        return Request(now, self.latest_reason, shard, is_poll)
 
     def end_read(self, request: Request, found: Found, now: float) -> None:
         shard = request.shard
+        if found is Found.LAST_WORK and self._has_backlog:
+            found = Found.WORK  # Azure may give fewer messages than it has.
         if found.is_work:
+            self._in_slow_stream &= not request.is_poll
             self._found_work(shard, now, is_last=found is Found.LAST_WORK)
         # A look does not repeat a failed read, because the count that follows it decides.
         gave_up = found is Found.FAILED and self.state is not State.WORKING
@@ -328,7 +334,7 @@ class Wake:
         """
         self._not_empty = [shard for shard, count in enumerate(counts or ()) if count]
         if counts is not None:
-            self._depth = sum(counts)
+            self._has_backlog = sum(counts) > self._options.batch_size
             for shard in request.shards:
                 if self._settles(request, shard, self._to_count.get(shard, 0)):
                     self._to_count.pop(shard, None)
@@ -384,11 +390,12 @@ class Wake:
         self._budget.earn(EARNED_BY_FIND - (not is_last), now)
         if not is_last:
             self.to_read.setdefault(shard, self.latest_reason)
-        # The depth sets the number of workers, so keep it fresh while there is a backlog.
-        if not is_last or self._depth > self._options.batch_size:
+            # The depth sets the number of workers, so keep it fresh.
             self._finds_since_count += 1
             if self._finds_since_count > 1 and now - self._counted_at >= _RECOUNT_INTERVAL:
                 self._count_wanted = True
+        elif not self._in_slow_stream:
+            self._poll_until.setdefault(shard, now)  # The next poll makes sure.
 
     def _settles(self, count: Request, shard: int, reason: int) -> bool:
         """Whether a zero from this count means that the shard stays empty until its next reason."""
@@ -430,7 +437,7 @@ class Wake:
 
     def _mark_to_read(self, shards: Iterable[int]) -> None:
         if marked := list(shards):
-            self._may_wait = False
+            self._may_wait = self._in_slow_stream = False
             self._add_reason(marked)
             self.to_read.update(dict.fromkeys(marked, self.latest_reason))
 

@@ -429,7 +429,9 @@ def test_polling_slows_down_in_a_cover_with_no_work_but_leaves_enough_for_a_trig
 
 
 def test_between_the_triggers_of_a_slow_stream_it_polls_at_the_longest_interval():
-    assert after_many_single_items(Found.LAST_WORK).backoff(NOW, 1, 1, None) == 2
+    wake = after_many_single_items(Found.LAST_WORK)
+    sweep(wake, NOW)
+    assert wake.backoff(NOW, 1, 1, None) == 2
 
 
 def test_workers_that_never_leave_still_count_once_a_lease_whatever_the_budget():

@@ -299,3 +299,30 @@ async def test_a_storage_outage_is_reported_once_and_outlasted(world, caplog):
     assert seen == [1]
     assert len(world.made("lease")) < 120
     assert [r.levelno for r in caplog.records if r.levelno > logging.INFO] == [logging.WARNING]
+
+
+@pytest.mark.parametrize("how", ["a load", "a backlog at start", "a backlog beside a slow stream"])
+@virtual
+async def test_work_does_not_wait_when_storage_gives_fewer_messages_than_it_has(world, how):
+    sharded = Queue("sharded", int, shards=4)
+
+    async def one_at_a_time(operation, args, call):
+        return await (world.store.lease(args[0], 1, args[2]) if operation == "lease" else call())
+
+    world.tap = one_at_a_time
+    app, seen = collecting(world, sharded)
+    if how == "a load":
+        await world.start(app)
+        await world.publisher.publish_many(sharded, range(100), pack=False)
+    elif how == "a backlog at start":
+        await world.publisher.publish_many(sharded, range(100), pack=False)
+        world.serve(app)
+    else:
+        await world.start(app)
+        await world.publisher.publish(sharded, 0)
+        await asyncio.sleep(1)
+        for n in range(2, 100):
+            await world.store.put("sharded", str(n))
+        await world.publisher.publish(sharded, 1)
+    await asyncio.sleep(5)
+    assert sorted(seen) == list(range(100))

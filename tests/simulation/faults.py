@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 STORAGE_FAULTS = ("throttled", "refused", "unanswered", "late", "slow", "high count")
-"""An "unanswered" request took effect. A "late" one times out, and takes effect afterwards."""
+"""An "unanswered" request took effect. A "late" one times out, and takes effect afterwards.
+A theme may add "short read", which gives one message however many there are."""
 BUS_FAULTS = ("bus throttled", "bus refused", "bus unanswered", "late triggers", "double triggers")
 PAUSES = ("pause", "suspend")
 PROCESS_FAULTS = ("kill", "stop", "drop link", "cut link", *PAUSES)

@@ -165,6 +165,8 @@ class _FaultyQueues(_FaultyStore):
 
     async def lease(self, queue, limit, seconds):
         lease = self._service.lease
+        if self._network.strikes("short read", self._process):
+            limit = 1
         messages = await self._call("lease", lease, queue, limit, seconds, self._process)
         for message in messages:
             self._service.observer.on_receive(self._process, message.id)

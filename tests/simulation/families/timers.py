@@ -118,7 +118,7 @@ def a_resume_is_not_announced(patch):
 class TimersFamily(ItemFamily):
     """A seed is calm, has one claimer killed, or has any faults. Some also pause the queue."""
 
-    seeds = range(25)
+    seeds = range(50)
     broken_rules: ClassVar = {
         a_claim_never_runs_out: "stranded",
         a_claim_lasts_a_minute_longer: "late",

@@ -30,7 +30,7 @@ _CLOSE_CALLS = Theme(
     hows=("alone", "trickle", "trickle"),
     delays=(0, 0, 0, 1, 3),
     natures=("flaky",),
-    faults=("slow", "slow", "late triggers", "double triggers", "cut link", "kill"),
+    faults=("slow", "slow", "late triggers", "double triggers", "cut link", "kill", "short read"),
 )
 _LOST_LEASES = Theme(
     listeners=(2, 3),
@@ -56,7 +56,7 @@ _SHARDS = Theme(
     hows=("stream", "trickle", "packed", "packed"),
     delays=(0, 0, 3, 20),
     natures=(),
-    faults=("slow", "late triggers", "kill"),
+    faults=("slow", "late triggers", "kill", "short read", "short read"),
 )
 _THEMES = (
     *(_ANYTHING, _COVERS) * 2,
