@@ -251,6 +251,8 @@ class TimersFamily(ItemFamily):
     def allowed_lateness(self, tracked):
         if self._kind == "faults" or self._pause or tracked.crashes or tracked.handled:
             return math.inf
+        if not tracked.promised:  # Its publisher may have ended between the put and the trigger.
+            return math.inf
         return 2 + (self.scenario.lease if self._faults else 0)
 
     def on_listener_request(self, process, verb, name):
