@@ -1,10 +1,12 @@
 """A blocking publish to the embedded store writes on its caller's own thread, when it can."""
 
 import contextlib
+import functools
 import shutil
 import signal
 import sqlite3
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -42,6 +44,32 @@ def publisher(tmp_path):
 def admin(tmp_path):
     with Admin(storage=tmp_path / "store") as admin:
         yield admin
+
+
+@pytest.fixture
+def on_signal():
+    """Sets the handler that `interrupt` runs."""
+    before = signal.getsignal(signal.SIGINT)
+    yield lambda handler: signal.signal(signal.SIGINT, lambda *details: handler())
+    signal.signal(signal.SIGINT, before)
+
+
+def interrupt():
+    if threading.current_thread() is threading.main_thread():
+        signal.raise_signal(signal.SIGINT)
+
+
+def after_statement(monkeypatch, start, action):
+    """For connections that are opened from now on."""
+
+    class Connection(sqlite3.Connection):
+        def execute(self, statement, *values):
+            cursor = super().execute(statement, *values)
+            if statement.startswith(start):
+                action()
+            return cursor
+
+    monkeypatch.setattr(sqlite3, "connect", functools.partial(sqlite3.connect, factory=Connection))
 
 
 def stored(admin):
@@ -105,25 +133,68 @@ def test_threads_that_publish_at_once_lose_and_repeat_nothing(publisher, tmp_pat
     assert sorted(seen) == list(range(400))
 
 
-def test_a_signal_handler_may_publish_and_close_during_a_put(publisher, admin, monkeypatch):
+def test_a_signal_handler_may_publish_and_close_during_a_put(
+    publisher, admin, monkeypatch, on_signal
+):
     current = DatabaseFile.current
 
     def interrupted(file):
-        if threading.current_thread() is threading.main_thread():
-            signal.raise_signal(signal.SIGINT)
+        interrupt()
         return current(file)
 
-    def on_signal(*details):
+    @on_signal
+    def publish_and_close():
         publisher.publish(jobs, 2)
         publisher.close()
 
     publisher.notify(jobs, cover=10)
     monkeypatch.setattr(DatabaseFile, "current", interrupted)
-    before = signal.signal(signal.SIGINT, on_signal)
-    try:
-        publisher.publish(jobs, 1)
-    finally:
-        signal.signal(signal.SIGINT, before)
+    publisher.publish(jobs, 1)
     assert stored(admin) == [0, 2, 1]
     with pytest.raises(RuntimeError, match="closed"):
         publisher.publish(jobs, 3)
+
+
+def test_a_signal_handler_may_open_the_store_while_a_put_opens_it(
+    publisher, admin, tmp_path, monkeypatch, on_signal
+):
+    def publish():
+        with Publisher(storage=tmp_path / "store") as another:
+            another.publish(jobs, 2)
+
+    with ThreadPoolExecutor(1) as thread:  # So that a deadlock ends, and fails the test.
+        on_signal(lambda: thread.submit(publish).result(10))
+        after_statement(monkeypatch, "SELECT application_id", interrupt)
+        publisher.publish(jobs, 1)
+    assert stored(admin) == [0, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("statement", "expected"), [("SELECT application_id", [0]), ("INSERT INTO puts", [0, 1])]
+)
+def test_an_alarms_error_reaches_the_caller_and_the_item_is_not_stored_twice(
+    publisher, admin, monkeypatch, on_signal, statement, expected
+):
+    @on_signal
+    def give_up():
+        raise TimeoutError("the request took too long")
+
+    after_statement(monkeypatch, statement, interrupt)
+    with pytest.raises(TimeoutError, match="the request took too long"):
+        publisher.publish(jobs, 1)
+    assert stored(admin) == expected
+
+
+def test_a_slow_put_leaves_the_file_free_for_other_writers(publisher, tmp_path, monkeypatch):
+    sleep, pauses = time.sleep, []
+
+    def write_meanwhile(seconds):
+        file = tmp_path / "store" / "queues.sqlite3"
+        with contextlib.closing(sqlite3.connect(file, timeout=0)) as other:
+            other.execute("BEGIN IMMEDIATE")
+        pauses.append(seconds)
+
+    after_statement(monkeypatch, "INSERT INTO puts", lambda: sleep(0.02))
+    monkeypatch.setattr(time, "sleep", write_meanwhile)
+    publisher.publish(jobs, 1)
+    assert pauses

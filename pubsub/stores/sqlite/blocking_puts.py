@@ -6,7 +6,12 @@ import time
 from pathlib import Path
 
 from pubsub.stores.sqlite.file import DatabaseFile
-from triggers.errors import WakeqError
+from triggers.errors import ConfigurationError
+
+_SLOW_PUT = 0.002
+_PAUSE_AFTER_SLOW_PUT = 0.05
+"""The part of its time for which the file is then left free. On a slow disk, a loop of puts would
+otherwise hold the write lock so steadily that listeners could not renew their leases."""
 
 # A put is one statement, on a connection of its own. So an interrupt cannot cut it in two, and a
 # signal handler that publishes or closes never waits for a lock that the interrupted put holds.
@@ -36,17 +41,18 @@ class BlockingPuts:
             return False
         try:
             with self._file.lock:
-                connection = self._file.current().connection
-                if connection is not self._ready:
-                    connection.executescript(_SET_UP)
-                    self._ready = connection
+                if not (connection := self._connection()):
+                    return False
+                began = time.monotonic()
                 connection.execute("INSERT INTO puts VALUES (?, ?, ?)", (queue, time.time(), text))
-        except (sqlite3.Error, OSError, WakeqError):
+        except sqlite3.Error:  # Any other comes from a signal handler, perhaps after the write.
             return False
         finally:
             self._one_caller.release()
             if self._is_closed:
                 self.close()
+        if (took := time.monotonic() - began) > _SLOW_PUT:
+            time.sleep(took * _PAUSE_AFTER_SLOW_PUT)
         return True
 
     def close(self) -> None:
@@ -54,3 +60,17 @@ class BlockingPuts:
         self._is_closed = True
         if self._one_caller.acquire(blocking=False):
             self._file.close()
+
+    def _connection(self) -> sqlite3.Connection | None:
+        try:
+            connection = self._file.current().connection
+        except ConfigurationError:
+            return None
+        except OSError as error:
+            if error.errno is None:  # It is not the disk's, but an alarm's `TimeoutError`, say.
+                raise
+            return None
+        if connection is not self._ready:
+            connection.executescript(_SET_UP)
+            self._ready = connection
+        return connection

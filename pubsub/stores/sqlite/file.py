@@ -154,11 +154,10 @@ class DatabaseFile:
             return None
 
     def _open(self) -> Transaction:
-        with _creating, contextlib.ExitStack() as on_failure:
-            disk.make_folder(self._folder)
-            with contextlib.suppress(FileExistsError):
-                os.close(disk.create_file(Path(self._path)))  # SQLite gives its log the same mode.
-                disk.sync_folder(self._folder)
+        # The lock is not taken without need, as a signal handler that publishes would wait for it.
+        if not os.path.exists(self._path) or _creating.locked():
+            self._create()
+        with contextlib.ExitStack() as on_failure:
             self._inode = os.stat(self._path).st_ino
             connection = sqlite3.connect(
                 self._path, timeout=0, isolation_level=None, check_same_thread=False
@@ -167,6 +166,13 @@ class DatabaseFile:
             self._prepare(connection)
             on_failure.pop_all()
             return Transaction(connection, token_prefix=f"{os.urandom(8).hex()}-")
+
+    def _create(self) -> None:
+        with _creating:
+            disk.make_folder(self._folder)
+            with contextlib.suppress(FileExistsError):
+                os.close(disk.create_file(Path(self._path)))  # SQLite gives its log the same mode.
+                disk.sync_folder(self._folder)
 
     def _prepare(self, connection: sqlite3.Connection) -> None:
         # Checked before any write, so that another program's file is left unchanged.
