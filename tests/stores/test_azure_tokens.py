@@ -131,3 +131,22 @@ async def test_a_web_page_in_place_of_an_answer_is_unavailable(service):
     service.headers = {"Content-Type": "text/html"}
     with pytest.raises(Unavailable, match="did not come from Queue Storage"):
         await service.connect(Async())[0].lease("jobs", 1, 60)
+
+
+@pytest.mark.parametrize(
+    ("headers", "body"),
+    [
+        ({}, b"<?xml version='1.0' encoding='none'?><a/>"),
+        ({"Content-Encoding": "gzip"}, b"bad"),
+    ],
+)
+async def test_an_answer_that_cannot_be_decoded_is_unavailable(service, headers, body):
+    service.headers, service.body = {"x-ms-request-id": "1", **headers}, body
+    with pytest.raises(Unavailable):
+        await service.connect(Async())[0].lease("jobs", 1, 60)
+
+
+async def test_an_answer_without_a_receipt_does_not_confirm_a_renewal(service):
+    service.headers = {"x-ms-request-id": "1"}
+    with pytest.raises(Unavailable, match="did not come from Queue Storage"):
+        await service.connect(Async())[0].update("jobs", "id", "receipt", 60)

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import math
 import time
+import zlib
 from datetime import MAXYEAR
 from email.utils import formatdate, parsedate_to_datetime
 from typing import Any
@@ -74,7 +75,9 @@ class AzureQueues:
             timeout = min(max(seconds / 3, _MIN_TIMEOUT), TIMEOUT) if seconds else TIMEOUT
         target = f"{_leased_message(message_id, receipt)}&visibilitytimeout={seconds}"
         answer = await self._request("PUT", queue, target, timeout, text)
-        return str(answer.headers.get("x-ms-popreceipt", ""))
+        if not (fresh := answer.headers.get("x-ms-popreceipt")):
+            raise _not_from_the_service(queue)
+        return str(fresh)
 
     async def delete(self, queue: str, message_id: str, receipt: str) -> None:
         await self._request("DELETE", queue, _leased_message(message_id, receipt), TIMEOUT)
@@ -158,7 +161,7 @@ def _messages(answer: Any, queue: str) -> list[Message]:
         # The date is in whole seconds, so the service's clock may be up to one further on.
         now = _parse_date(answer.headers["Date"]) + 1
         return [_message(element, now) for element in ElementTree.fromstring(answer.body())]
-    except (ElementTree.ParseError, KeyError, ValueError):
+    except (ElementTree.ParseError, LookupError, ValueError, zlib.error):
         raise _not_from_the_service(queue) from None
 
 
