@@ -10,6 +10,8 @@
 import asyncio
 import contextlib
 import math
+import threading
+import time
 from collections import deque
 from collections.abc import AsyncIterable, Iterable, Iterator
 from datetime import datetime
@@ -36,6 +38,7 @@ from pubsub.settings import Options
 from pubsub.wire import JobTag, Pack
 from triggers._runtime.blocking import BlockingClient, blocking
 from triggers._runtime.clock import Duration, monotonic, seconds, wall_clock, wall_time
+from triggers._runtime.forks import PerProcess
 from triggers._runtime.log import get_logger
 from triggers._runtime.loop_thread import running_loop
 from triggers._runtime.native_threads import threads_are_greenlets
@@ -51,6 +54,7 @@ OnUnannounced = Literal["raise", "log"]
 LINGER = 0.25
 """The longest that an item of `publish_many` waits for its pack to fill, unless storage is slow."""
 _MAX_PUTS_UNDER_WAY = 64
+_CLOSE_TIMEOUT, _CLOSE_CHECK_INTERVAL = 5.0, 0.001
 _MAX_BYTES_UNDER_WAY = 4 * 1024 * 1024
 
 
@@ -76,6 +80,8 @@ class AsyncPublisher(AsyncClient):
         check_headers_function(headers)
         super().__init__(**options)
         self._headers_function, self._on_unannounced = headers, on_unannounced
+        self._storing_threads = PerProcess[set[int]](set)
+        """Those whose blocking `publish` is writing to the embedded store by itself."""
 
     async def publish(
         self,
@@ -320,11 +326,27 @@ class Publisher(BlockingClient[AsyncPublisher]):
         if sender is None:
             return self._wait(client._publish(queue, item, delay, at, headers))
         pack = _pack_of_one(queue, item, headers, sender.wall_time())
-        if (put := sender.put_blocking(pack)) is None:
-            return self._wait(client._store_one(queue, pack, NOW))
-        if not put.is_covered:
-            self._wait(client._cover_one(sender, put.shard))
+        threads, thread = client._storing_threads.get(), threading.get_ident()
+        threads.add(thread)
+        try:
+            if (put := sender.put_blocking(pack)) is None:
+                return self._wait(client._store_one(queue, pack, NOW))
+            if not put.is_covered:
+                self._wait(client._cover_one(sender, put.shard))
+        finally:
+            threads.discard(thread)
         return pack.ids[0]
+
+    def close(self) -> None:
+        """Finish what is under way, then disconnect."""
+        if not self._borrowed_loop:
+            threads = self._client._storing_threads.get()
+            deadline = time.monotonic() + _CLOSE_TIMEOUT
+            # A signal handler may be closing it from within this thread's own put.
+            others = threads - {threading.get_ident()}
+            while (others := others & threads) and time.monotonic() < deadline:
+                time.sleep(_CLOSE_CHECK_INTERVAL)
+        super().close()
 
     def _local_sender(self, queue: Queue[Any]) -> Sender | None:
         """Handing an item to the event loop takes longer than the embedded store's write."""

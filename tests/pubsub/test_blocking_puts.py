@@ -198,3 +198,21 @@ def test_a_slow_put_leaves_the_file_free_for_other_writers(publisher, tmp_path, 
     monkeypatch.setattr(time, "sleep", write_meanwhile)
     publisher.publish(jobs, 1)
     assert pauses
+
+
+def test_closing_waits_for_the_put_of_another_thread(publisher, admin, monkeypatch):
+    began, closing, put = threading.Event(), threading.Event(), BlockingPuts.put
+
+    def put_once_closing(*arguments):
+        began.set()
+        assert closing.wait(10)
+        return put(*arguments)
+
+    monkeypatch.setattr(BlockingPuts, "put", put_once_closing)
+    with ThreadPoolExecutor(1) as threads:
+        publishing = threads.submit(publisher.publish, jobs, 1)
+        assert began.wait(10)
+        threading.Timer(0.1, closing.set).start()
+        publisher.close()
+        assert stored(admin) == [0, 1]
+        assert publishing.result()
