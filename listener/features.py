@@ -16,18 +16,22 @@ from triggers.router import WakeEvent
 class QueueFeature(Protocol):
     def start(self) -> None:
         """Called on the event loop, before the queue's first read."""
+        return
 
     def on_event(self, event: WakeEvent) -> None:
         """Gets the queue's triggers and every link event. It must not block."""
+        return
 
     def is_busy(self) -> bool:
         """Whether it has a request under way, or one to come soon. If so, its queue is awake."""
+        return False
 
     async def catch_up(self) -> None:
         """Put all work that is due by now in the queue. May raise `Unavailable`."""
+        return
 
     async def close(self) -> None:
-        """Called at shutdown, while the consumer stops."""
+        """Called at shutdown, while the consumer stops. `Jobs` alone is closed after it."""
 
 
 class Leased(Protocol):
@@ -70,6 +74,8 @@ class MessageFeature(Protocol):
         `pieces` has what becomes of those that have not. The message itself may be about to become
         the last piece. After a failure, the same items are given again.
         """
+        return
 
     def on_lease_ended(self, message: Leased) -> None:
         """The message has been settled or lost. One that was lost may still be settled later."""
+        return

@@ -114,9 +114,6 @@ class Jobs(QueueFeature, MessageFeature):
     def is_busy(self) -> bool:
         return self._is_clearing
 
-    async def catch_up(self) -> None:
-        """Jobs keep no work outside the queue and its timers."""
-
     async def close(self) -> None:
         for renewal in self._renewals.values():
             renewal.cancel()

@@ -14,7 +14,7 @@ import asyncio
 import contextlib
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextvars import copy_context
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -60,7 +60,6 @@ from triggers._runtime.log import get_logger
 from triggers._runtime.loop_thread import call_on, running_loop
 from triggers._runtime.tasks import OnError, Signal, Tasks, all_of
 from triggers.errors import Unavailable
-from triggers.router import WakeEvent
 
 log = get_logger("wakeq.listener")
 
@@ -112,7 +111,7 @@ class _Waiting(NamedTuple):
     since: float
 
 
-class Turns(MessageFeature):
+class Turns(QueueFeature, MessageFeature):
     """Keeps as many keys claimed as the runner can serve."""
 
     def __init__(self, consumer: Consumer, keys: Keys, on_error: OnError) -> None:
@@ -130,14 +129,8 @@ class Turns(MessageFeature):
     def start(self) -> None:
         self._runner.on_overrun = _hold_key
 
-    def on_event(self, event: WakeEvent) -> None:
-        return
-
     def is_busy(self) -> bool:
         return bool(self._taken)
-
-    async def catch_up(self) -> None:
-        return
 
     async def close(self) -> None:
         self._closed = True
@@ -175,14 +168,6 @@ class Turns(MessageFeature):
             self._ticking = True
             self._tasks.spawn(self._tick())
         return None
-
-    async def before_settle(
-        self, message: Leased, succeeded: Sequence[int], pieces: Sequence[Piece]
-    ) -> None:
-        return
-
-    def on_lease_ended(self, message: Leased) -> None:
-        return
 
     async def _store_under_keys(self, message: LeasedMessage) -> Mapping[int, Outcome] | None:
         consumer, progress, pack = self.consumer, message.progress, message.progress.pack

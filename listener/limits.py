@@ -143,9 +143,6 @@ class _LimitPolicy(Policy, QueueFeature):
     def is_busy(self) -> bool:
         return bool(self._values or self._tasks)
 
-    async def catch_up(self) -> None:
-        """Items that wait here are leased, and deferred ones are not due."""
-
     async def close(self) -> None:
         """Permits are renewed while handlers run. Those of threads left running expire."""
         runner, self._closing = self._runner, True

@@ -12,7 +12,6 @@ from triggers._runtime.backoff import Backoff
 from triggers._runtime.log import get_logger
 from triggers._runtime.tasks import OnError, Tasks
 from triggers.errors import Unavailable
-from triggers.router import WakeEvent
 
 log = get_logger("wakeq.listener")
 
@@ -36,18 +35,6 @@ class _TopicOutput(QueueFeature):
     def __init__(self, subscribers: Subscribers) -> None:
         self._subscribers = subscribers
 
-    def start(self) -> None:
-        pass
-
-    def on_event(self, event: WakeEvent) -> None:
-        pass
-
-    def is_busy(self) -> bool:
-        return False
-
-    async def catch_up(self) -> None:
-        pass
-
     async def close(self) -> None:
         self._subscribers.stop_waiting.set()
 
@@ -64,9 +51,6 @@ class Registration(QueueFeature):
 
     def start(self) -> None:
         self._tasks.spawn(self._run())
-
-    def on_event(self, event: WakeEvent) -> None:
-        pass
 
     def is_busy(self) -> bool:
         return not self._is_stored
