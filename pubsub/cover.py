@@ -62,6 +62,11 @@ class TriggerPlan(NamedTuple):
     """It is also for work that this sender did not store, or may yet store, on any shard."""
 
 
+def shards_for(items_a_second: float) -> int:
+    """A power of two: taking more shards ends a cover, so that should be rare."""
+    return 1 << int(items_a_second / ITEMS_PER_SHARD).bit_length()
+
+
 class Spread:
     """Takes shards in turn from shard 0 on, so that all slow publishers share that one."""
 
@@ -76,10 +81,8 @@ class Spread:
             return 0
         # Each item fades over a second, so their sum is about the items a second.
         self._rate, self._rate_at = self._rate * math.exp(self._rate_at - now) + items, now
-        # Taking more shards ends the cover, so they are doubled to make that rare.
-        wanted = 1 << int(self._rate / ITEMS_PER_SHARD).bit_length()
         was_throttled = now < self._throttled_at + _ALL_SHARDS_AFTER_THROTTLING
-        self.in_use = self._shards if was_throttled else min(wanted, self._shards)
+        self.in_use = self._shards if was_throttled else min(shards_for(self._rate), self._shards)
         self._turn += 1
         return self._turn % self.in_use
 

@@ -27,8 +27,7 @@ from listener.rules.due_times import DueTimes
 from triggers._runtime.backoff import Backoff
 from triggers.events import MAX_COVER, CloudQueueWorkDetectedTriggerEvent
 
-LONGEST_PAUSE_IN_COVER = 0.1
-"""For a listener whose budget allows it."""
+LONGEST_PAUSE_IN_COVER = 0.1  # For a listener whose budget allows it.
 EARNED_EACH_SECOND = 1.25
 EARNED_BY_FIND = 2.25
 _MOST_SAVED = 24
@@ -37,7 +36,7 @@ _FOR_TRIGGER = 1
 _FOR_COUNT = 2
 _FOR_POLL = 3
 _FOR_EARLY_POLL = 20
-_FULL_COUNT_INTERVAL = 600.0
+FULL_COUNT_INTERVAL = 600.0
 SLOW_STREAM_GAP = 60.0
 _LONGEST_WATCH = 60.0
 _RECOUNT_INTERVAL = 1.0
@@ -300,7 +299,7 @@ class Wake:
         self._budget.spend(1, now)
         search = self._search_until is not None
         # Now and then it also finds what a publisher stored just before it died.
-        if search or not self._is_told or now >= self._counted_all_at + _FULL_COUNT_INTERVAL:
+        if search or not self._is_told or now >= self._counted_all_at + FULL_COUNT_INTERVAL:
             self._counted_all_at = now
             return Request(now, self.latest_reason, shards=range(self.shards), search=search)
         return Request(now, self.latest_reason, shards=self._shards_to_count)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from listener import Listener
 from pubsub import AsyncPublisher, NotAnnounced, Queue
+from tests.cli.command import wakeq_json
 from tests.support.virtual import World, now, virtual
 from triggers import MemoryBus
 from triggers.errors import Throttled
@@ -17,6 +18,7 @@ from triggers.servicebus import Timing
 from triggers.servicebus.settings import FEW_SUBSCRIPTIONS
 
 STANDARD_CREDITS = 1000
+_DAY = 86_400
 _LATENCY = 0.01
 _MANAGEMENT_CALL = 10
 _CALLS_TO_SUBSCRIBE = 4  # The subscription, its rule, the default rule, and a look for dead ones.
@@ -44,6 +46,14 @@ class Load(NamedTuple):
         return self.listeners * (self.queues if self.serves_all else 1) + 3 * self.rate
 
 
+def estimated_requests(load):
+    """What `wakeq cost` expects in a second, for a load on one queue."""
+    options = {"listeners": load.listeners, "shards": load.shards, "publishers": load.publishers}
+    options |= {"items": round(load.rate * _DAY), "idle-hours": 0}
+    answer = wakeq_json("cost", *(f"--{name}={value}" for name, value in options.items()))
+    return answer["estimates"][-1]["busy_requests_per_day"] / _DAY
+
+
 class Measured(NamedTuple):
     items: float
     requests: float
@@ -54,6 +64,9 @@ class Measured(NamedTuple):
     """Seconds from the call of `publish` to the handler."""
     not_announced: int
     """From the very start, unlike the others."""
+
+
+FLEET = Load(rate=100, listeners=20, publishers=100, queues=20)
 
 
 class MeteredBus(MemoryBus):
