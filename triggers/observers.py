@@ -18,7 +18,7 @@ from triggers._runtime.user_code import FiberLike, UserCode, is_async
 from triggers.events import CloudQueueWorkDetectedTriggerEvent, LinkDown, LinkUp, type_subject
 
 log = get_logger("wakeq.observers")
-bus_log = get_logger("wakeq.bus")
+_bus_log = get_logger("wakeq.bus")
 
 MAX_UNREAD_EVENTS = 10_000
 _THREAD_NAME = "wakeq-observer"
@@ -190,7 +190,7 @@ class ObserverSet:
                     self._calls.spawn(self._send_unread(caller, inbox))
             elif not inbox.overflowing:
                 inbox.overflowing = True
-                bus_log.warning(
+                _bus_log.warning(
                     "An observer is %d events behind; it misses some", MAX_UNREAD_EVENTS
                 )
 
@@ -202,7 +202,7 @@ class ObserverSet:
             try:
                 await caller.send_next(user_code, event)
             except Exception as error:
-                bus_log.exception("An observer failed on a %s", type(event).__name__)
+                _bus_log.exception("An observer failed on a %s", type(event).__name__)
                 await caller.send_error(user_code, error)
             inbox.unread.popleft()
         inbox.overflowing = False

@@ -13,7 +13,7 @@ from triggers.servicebus import ServiceBusAddress
 
 BusSetting = str | os.PathLike[str] | BusAddress
 
-BUS_CHOICES = (
+_BUS_CHOICES = (
     "Set WAKEQ_BUS (or pass bus=) to a Service Bus connection string, a namespace host such as "
     "name.servicebus.windows.net, a folder such as ./.wakeq for the local bus, or none to poll."
 )
@@ -66,7 +66,7 @@ def choose_bus(
             "underscores, with a letter or digit at each end"
         )
     if value is None:
-        raise ConfigurationError(f"No bus is named. {BUS_CHOICES}")
+        raise ConfigurationError(f"No bus is named. {_BUS_CHOICES}")
     if hasattr(value, "connect"):
         address: BusAddress = value
         return address
@@ -77,5 +77,5 @@ def choose_bus(
     if isinstance(value, str) and (host := _NAMESPACE.fullmatch(value)):
         value, credential = host[1].lower(), credential or default_credential("WAKEQ_BUS")
     elif not isinstance(value, str) or "=" not in value:
-        raise ConfigurationError(f"The bus setting is none of the known forms. {BUS_CHOICES}")
+        raise ConfigurationError(f"The bus setting is none of the known forms. {_BUS_CHOICES}")
     return ServiceBusAddress(value, name, credential, create, subscription, websockets)
