@@ -286,6 +286,8 @@ def _refusal(queue: Queue[Any], error: InvalidItem) -> InvalidItem:
 
 
 def _due_after(delay: Duration) -> Due:
+    if type(delay) is int and not delay:
+        return NOW
     wait = seconds(delay, "delay")
     return Due(math.ceil(min(wait, 2**53))) if wait else NOW
 

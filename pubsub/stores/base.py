@@ -97,7 +97,7 @@ class LocalQueueStore(ABC):
 
     @abstractmethod
     def put_blocking(self, queue: str, text: str) -> bool:
-        """Try a `put` on the caller's thread, which may be any. After False, use `put` itself."""
+        """Try to put a pack's text, on the caller's own thread. After False, use `put` itself."""
 
     @abstractmethod
     async def delete_many(self, queue: str, receipts: Mapping[str, str]) -> Collection[str]:

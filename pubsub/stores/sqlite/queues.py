@@ -46,7 +46,6 @@ class SqliteQueues(LocalQueueStore):
         return await self._run(Access.DURABLE_WRITE, queue, lambda tx: _put(tx, queue, text, delay))
 
     def put_blocking(self, queue: str, text: str) -> bool:
-        rules.check_text(text)
         return self._blocking_puts is not None and self._blocking_puts.put(queue, text)
 
     async def put_leased(self, queue: str, text: str, seconds: int) -> Message:
