@@ -23,7 +23,8 @@ MODULES = {
 
 BLOCKING, ASYNC = "Blocking `publish`, calls/s", "Async `publish`, calls/s"
 DEF, ASYNC_DEF = "Drain by `def`, items/s", "Drain by `async def`, items/s"
-TWO, WAKE_UP = "Drain by two processes, items/s", "Wake-up, p50 ms"
+TWO = "Drain by two processes, items/s"
+BLOCKING_WAKE_UP, ASYNC_WAKE_UP = "Wake-up, blocking, p50 ms", "Wake-up, async, p50 ms"
 
 GAP = 0.8
 """Between one contender's lone items. It is long enough that each needs a trigger of its own."""
@@ -100,6 +101,15 @@ RATES = {
     (DRAMATIQ, TWO): (drain_rate, 4000, {"processes": 2}),
 }
 
+WAKE_UPS = {
+    (WAKEQ, BLOCKING_WAKE_UP): {"blocking": True},
+    (HUEY, BLOCKING_WAKE_UP): {},
+    (PGQUEUER, BLOCKING_WAKE_UP): {"calls": "blocking"},
+    (WAKEQ, ASYNC_WAKE_UP): {"callers": 1},
+    (DRAMATIQ, BLOCKING_WAKE_UP): {},
+    (PGQUEUER, ASYNC_WAKE_UP): {},
+}
+
 
 def rates(new_site, quick):
     runs = defaultdict(list)
@@ -114,41 +124,40 @@ def rates(new_site, quick):
 def wake_ups(new_site, samples):
     """Median milliseconds from `publish` to an idle worker's handler. They take turns."""
     with contextlib.ExitStack() as stack:
-        pairs, sent = {}, defaultdict(list)
-        for name in WAKEQ, HUEY, PGQUEUER, DRAMATIQ:
+        pairs, sent, listeners = {}, defaultdict(list), []
+        for cell, publishing in WAKE_UPS.items():
+            name = cell[0]
             site = stack.enter_context(new_site())
             case, module = site.case(samples + 1), MODULES[name]
-            publishing, working = (
-                ({"callers": 1}, {"max_idle": 0.05}) if name == WAKEQ else ({}, {})
-            )
+            working = {"max_idle": 0.05} if name == WAKEQ else {}
             publisher = site.start(f"{module}.publisher", case, **publishing)
             send(publisher, range(samples, samples + 1))  # This opens the connections.
             worker = site.start(f"{module}.worker", case, **working)
             go([worker])
-            pairs[name] = case, publisher
+            pairs[cell] = case, publisher
             if name == WAKEQ:
-                listener = worker
+                listeners.append(worker)
         for n in range(samples):
-            wait_asleep([listener])
+            wait_asleep(listeners)
             # The samples meet a poll at every phase.
             began = time.monotonic() + FAST_POLL * n / samples
-            for turn, (name, (_, publisher)) in enumerate(pairs.items(), start=1):
+            for turn, (cell, (_, publisher)) in enumerate(pairs.items(), start=1):
                 sleep_until(began + turn * GAP / len(pairs))
-                sent[name].append(send(publisher, range(n, n + 1))[0])
+                sent[cell].append(send(publisher, range(n, n + 1))[0])
             time.sleep(GAP / len(pairs))
         figures = {}
-        for name, (case, publisher) in pairs.items():
+        for cell, (case, publisher) in pairs.items():
             _wait_until_empty(case, publisher)
-            waits = [case.ledger.times[n] - at for n, at in enumerate(sent[name])]
-            figures[name, WAKE_UP] = 1000 * median(waits)
+            waits = [case.ledger.times[n] - at for n, at in enumerate(sent[cell])]
+            figures[cell] = 1000 * median(waits)
         return figures
 
 
 def run(quick):
     with _servers() as new_site:
-        figures = rates(new_site, quick) | wake_ups(new_site, 3 if quick else 21)
+        figures = rates(new_site, quick) | wake_ups(new_site, 3 if quick else 31)
 
-    columns = [BLOCKING, ASYNC, DEF, ASYNC_DEF, TWO, WAKE_UP]
+    columns = [BLOCKING, ASYNC, DEF, ASYNC_DEF, TWO, BLOCKING_WAKE_UP, ASYNC_WAKE_UP]
     table = Table(["Contender", *columns])
     for name in MODULES:
         cells = [(name, column) for column in columns]
@@ -162,7 +171,8 @@ def run(quick):
         ("Drain by `async def`, over bare `sqlite3`'s", ASYNC_DEF, (BARE, DEF)),
         ("Drain by `def`, over that by `async def`", DEF, (WAKEQ, ASYNC_DEF)),
         ("Drain by two processes, over PgQueuer's", TWO, (PGQUEUER, TWO)),
-        ("Time to wake, over PgQueuer's", WAKE_UP, (PGQUEUER, WAKE_UP)),
+        ("Time to wake, blocking, over PgQueuer's", BLOCKING_WAKE_UP, (PGQUEUER, BLOCKING_WAKE_UP)),
+        ("Time to wake, async, over PgQueuer's", ASYNC_WAKE_UP, (PGQUEUER, ASYNC_WAKE_UP)),
     ]:
         ratios.note(title, figures[WAKEQ, column] / figures[other], "{}x")
     return [table, ratios]

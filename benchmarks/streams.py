@@ -19,8 +19,9 @@ class Step(NamedTuple):
     seconds: float
 
 
-_RAREST = Step(1 / 60, 0, 120)
-_SIDE_BY_SIDE = [Step(0.1, 10, 30), Step(1, 20, 20), Step(2.5, 4, 20), Step(5, 4, 20)]
+# These must last long enough to take in a listener's occasional count of every shard.
+_RARE = [Step(1 / 60, 60, 600), Step(0.1, 60, 600)]
+_SIDE_BY_SIDE = [Step(1, 20, 20), Step(2.5, 4, 20), Step(5, 4, 20)]
 _ONE_AT_A_TIME = [Step(20, 5, 8), Step(100, 3, 5)]
 _SHAPES = [(listeners, shards) for listeners in (1, 10) for shards in (1, 64)]
 
@@ -35,10 +36,9 @@ class Stream:
 
     def run(self, step):
         """Gives the load, its requests a second, and its items' waits."""
-        at_random = step.rate >= 1
-        self.process.call("stream", step.rate, step.settle, at_random)
+        self.process.call("stream", step.rate, step.settle)
         before, began = self._proxy.requests(), time.monotonic()
-        waits = self.process.call("stream", step.rate, step.seconds, at_random)
+        waits = self.process.call("stream", step.rate, step.seconds)
         requests, seconds = self._proxy.requests() - before, time.monotonic() - began
         load = Load(len(waits) / seconds, self._listeners, self._shards)
         return step.rate, load, requests / seconds, waits
@@ -50,17 +50,21 @@ def run(quick):
 
 def _requests(quick):
     shapes = _SHAPES[:1] if quick else _SHAPES
-    with local_azure() as azure, contextlib.ExitStack() as sites, ThreadPoolExecutor(8) as pool:
-        streams = [Stream(sites.enter_context(Site(azure)), *shape) for shape in shapes * 2]
-        for stream in streams:
+    with local_azure() as azure, contextlib.ExitStack() as sites, ThreadPoolExecutor(12) as pool:
+
+        def start_streams():
+            return [Stream(sites.enter_context(Site(azure)), *shape) for shape in shapes]
+
+        busy = start_streams()
+        rare = [] if quick else [(stream, step) for step in _RARE for stream in start_streams()]
+        for stream in [*busy, *(stream for stream, _ in rare)]:
             stream.process.call("fall_asleep")
-        rare, busy = streams[: len(shapes)], streams[len(shapes) :]
-        rarest = [] if quick else [pool.submit(stream.run, _RAREST) for stream in rare]
+        running = [pool.submit(stream.run, step) for stream, step in rare]
         results = []
         for step in [] if quick else _SIDE_BY_SIDE:
             results += pool.map(Stream.run, busy, [step] * len(busy))
         results += [stream.run(step) for stream in busy for step in _ONE_AT_A_TIME]
-        results += [future.result() for future in rarest]
+        results += [future.result() for future in running]
 
     table = Table(["Items a second", "Listeners", "Shards", "Requests a second"])
     table.columns += ["Over polling", "`wakeq cost` over counted", "Latency, p95"]

@@ -34,10 +34,11 @@ class Pipeline:
         while not all(state().state is State.ASLEEP for state in states):
             await asyncio.sleep(0.2)
 
-    async def stream(self, rate, seconds, at_random):
-        """Publish `rate` items a second. Gives the seconds that each waited for its handler."""
-        count, began, rng = round(rate * seconds), time.monotonic(), random.Random(seconds)
-        times = [rng.uniform(0, seconds) if at_random else n / rate for n in range(count)]
+    async def stream(self, rate, seconds):
+        """Publish `rate` items a second, at random. Gives the seconds that each waited."""
+        count, began = round(rate * seconds), time.monotonic()
+        rng = random.Random(f"{count} {len(self._apps)} {self._queue.shards}")
+        times = [rng.uniform(0, seconds) for _ in range(count)]
         self._waits.clear()
         async with asyncio.TaskGroup() as calls:
             for at in sorted(times):
