@@ -10,7 +10,7 @@ _WARM_UP = 3
 
 def run(quick):
     results = Results()
-    measure_load(results, 20_000 if quick else 1_000_000)
+    measure_load(results, *((20_000, 1) if quick else (1_000_000, 3)))
     count = 3 if quick else 21
     with Site() as folder:
         wait, _ = _result_latency(folder, count)
@@ -22,7 +22,7 @@ def run(quick):
     return [results]
 
 
-def measure_load(results, count):
+def _drain_both(count):
     with Site() as site:
         case = site.case(count)
         site.fill("wakeq.publisher", case)
@@ -38,6 +38,12 @@ def measure_load(results, count):
         if (status.state, status.done) != ("done", count):
             raise RuntimeError(f"the load's count is wrong: {status}")
         requests, peak = worker.call("state").requests, worker.call("peak_mb")
+    return untracked, tracked, requests, peak, status_requests
+
+
+def measure_load(results, count, rounds):
+    runs = [_drain_both(count) for _ in range(rounds)]
+    untracked, tracked, requests, peak, status_requests = map(median, zip(*runs, strict=True))
     results.note(f"Embedded: draining {count:,} plain items", untracked, "{} items/s")
     results.note("The same as one job", tracked, "{} items/s")
     results.note("The second over the first", 100 * tracked / untracked, "{}%")

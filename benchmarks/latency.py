@@ -1,7 +1,5 @@
 """The time from `publish` to the handler, for lone items and for a stream."""
 
-import os
-import tempfile
 import time
 from statistics import median, quantiles
 
@@ -33,36 +31,21 @@ class Pair:
         return waits, self.listener.call("state").triggers
 
 
-def disk_sync_ms():
-    """A page written and synced where the embedded store is, after a pause like an item's."""
-    samples = []
-    with tempfile.TemporaryFile(buffering=0) as file:
-        for _ in range(21):
-            time.sleep(0.05)
-            began = time.monotonic()
-            file.write(os.urandom(4096))
-            os.fsync(file.fileno())
-            samples.append(1000 * (time.monotonic() - began))
-    return median(samples)
-
-
 def run(quick):
     lone_items, stream_seconds = (2, 3) if quick else (11, 25)
-    with local_azure() as azure, Site(azure) as site, Site() as folder:
-        remote, embedded = (Pair(where, lone_items, max_idle=1) for where in (site, folder))
+    with local_azure() as azure, Site(azure) as site:
+        remote = Pair(site, lone_items, max_idle=1)
         stream = Pair(site, STREAM_RATE * stream_seconds)
         sdk = site.start("sdk.bare", site.case(1))
         sdk.call("put_and_get")
-        sync = disk_sync_ms()
-        wait_asleep([pair.listener for pair in (remote, embedded, stream)])
+        wait_asleep([remote.listener, stream.listener])
 
         bare, began = [], time.monotonic()
         for n in range(lone_items):
-            for turn, pair in enumerate([remote, embedded]):
-                sleep_until(began + n * GAP + turn)
-                wait_asleep([pair.listener])
-                time.sleep(0.2)  # Asking has stirred it.
-                pair.publish()
+            sleep_until(began + n * GAP)
+            wait_asleep([remote.listener])
+            time.sleep(0.2)  # Asking has stirred it.
+            remote.publish()
             sleep_until(began + n * GAP + 2.2)
             bare.append(1000 * sdk.call("put_and_get"))
 
@@ -71,15 +54,12 @@ def run(quick):
             sleep_until(began + n / STREAM_RATE)
             stream.publish()
         remote_waits, triggers = remote.finish()
-        embedded_waits, _ = embedded.finish()
         stream_waits, stream_triggers = stream.finish()
 
     results, wake = Results(), median(remote_waits)
     results.note("Publish to a sleeping listener's handler, p50", wake, "{} ms")
     results.note("Bare SDK put plus get, p50", median(bare), "{} ms")
     results.note("The first over the second", wake / median(bare), "{}x")
-    results.note("One disk sync, p50", sync, "{} ms")
-    results.note("Embedded, publish to handler, p50", median(embedded_waits), "{} ms")
     results.note(f"Triggers for {lone_items} items {GAP} s apart", triggers)
     flow = f"{STREAM_RATE} items a second for {stream_seconds} s"
     results.note(f"{flow}: triggers", stream_triggers)
