@@ -23,6 +23,7 @@ from tests.support.waiting import wait_until
 
 DELAY = 0.010
 
+_PATIENCE = 300
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
     ["benchmarks.contenders.wakeq", "azure.servicebus.aio", "azure.storage.queue.aio"]
@@ -63,12 +64,12 @@ class Child:
         self.process.start()
         theirs.close()
 
-    def call(self, method, *arguments):
+    def call(self, method, *arguments, patience=_PATIENCE):
         self._line.send((method, arguments))
-        return self.answer()
+        return self.answer(patience)
 
-    def answer(self):
-        if not self._line.poll(300):
+    def answer(self, patience=_PATIENCE):
+        if not self._line.poll(patience):
             raise RuntimeError(f"{self._role} does not answer")
         failure, value = self._line.recv()
         if failure:

@@ -38,7 +38,7 @@ class Stream:
         """Gives the load, its requests a second, and its items' waits."""
         self.process.call("stream", step.rate, step.settle)
         before, began = self._proxy.requests(), time.monotonic()
-        waits = self.process.call("stream", step.rate, step.seconds)
+        waits = self.process.call("stream", step.rate, step.seconds, patience=step.seconds + 120)
         requests, seconds = self._proxy.requests() - before, time.monotonic() - began
         load = Load(len(waits) / seconds, self._listeners, self._shards)
         return step.rate, load, requests / seconds, waits
